@@ -1,0 +1,73 @@
+"""Train XGBoost on long-lived Dask clusters, without leaks or hangs."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from dtrain.errors import (
+    ClusterUnavailable,
+    DtrainError,
+    FitStalled,
+    FitTimeout,
+    InputError,
+    LeakDetected,
+    OutOfMemory,
+    TrainingFailed,
+    WorkerLost,
+)
+from dtrain.version import __version__
+
+if TYPE_CHECKING:
+    from dtrain.client.dataset import Dataset
+    from dtrain.data.files import Files
+    from dtrain.estimators import DaskXGBClassifier, DaskXGBRanker, DaskXGBRegressor
+    from dtrain.limits import Limits
+    from dtrain.report.records import FitReport, Round
+    from dtrain.soaking.loop import soak
+    from dtrain.trainer import Trainer
+
+# Imported on first use, so that workers, ranks and `dtrain --help` load only what they need.
+_HOMES = {
+    "DaskXGBClassifier": "estimators",
+    "DaskXGBRanker": "estimators",
+    "DaskXGBRegressor": "estimators",
+    "Dataset": "client.dataset",
+    "Files": "data.files",
+    "FitReport": "report.records",
+    "Limits": "limits",
+    "Round": "report.records",
+    "Trainer": "trainer",
+    "soak": "soaking.loop",
+}
+
+__all__ = [
+    "ClusterUnavailable",
+    "DaskXGBClassifier",
+    "DaskXGBRanker",
+    "DaskXGBRegressor",
+    "Dataset",
+    "DtrainError",
+    "Files",
+    "FitReport",
+    "FitStalled",
+    "FitTimeout",
+    "InputError",
+    "LeakDetected",
+    "Limits",
+    "OutOfMemory",
+    "Round",
+    "Trainer",
+    "TrainingFailed",
+    "WorkerLost",
+    "__version__",
+    "soak",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'dtrain' has no attribute {name!r}")
+    return getattr(import_module(f"dtrain.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,81 @@
+"""dtrain.toml: a key at the top serves every command that has it, and a table named for a command serves that one."""
+
+import difflib
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import click
+
+from dtrain.errors import InputError
+
+PATH = Path("dtrain.toml")
+SAMPLE = """\
+data = ["train.csv"]
+label = "target"
+valid-fraction = 0.2
+early-stop = 20
+output = "model.json"
+
+[params]
+n_estimators = 500
+max_depth = 6
+"""
+# At the top these describe training. Shared, they would have `predict` write over the model.
+_FOR_TRAINING = {"data", "output", "drop"}
+
+
+def defaults(commands: Mapping[str, click.Command]) -> dict[str, dict[str, Any]]:
+    try:
+        settings = tomllib.loads(PATH.read_text("utf-8-sig"))
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError) as error:
+        raise InputError(f"Can't read {PATH}: {error}") from None
+    tables = {name: settings.pop(name) for name in commands if isinstance(settings.get(name), dict)}
+    _refuse_unknown(settings, [key for command in commands.values() for key in _parameters(command)])
+    result = {}
+    for name, command in commands.items():
+        parameters, own = _parameters(command), tables.get(name, {})
+        _refuse_unknown(own, list(parameters))
+        hidden = set() if name == "fit" else _FOR_TRAINING if name in ("predict", "report") else {"output"}
+        shared = {
+            key: value for key, value in settings.items() if _spelling(key) in parameters.keys() - hidden
+        }
+        result[name] = {
+            str(parameters[_spelling(key)].name): _value(parameters[_spelling(key)], value)
+            for key, value in (shared | own).items()
+        }
+    return result
+
+
+def _spelling(key: str) -> str:
+    return key.lower().lstrip("-").replace("_", "-")
+
+
+def _parameters(command: click.Command) -> dict[str, click.Parameter]:
+    return {
+        _spelling(name): parameter
+        for parameter in command.params
+        for name in [str(parameter.name), *parameter.opts]
+        if len(name) > 2
+    }
+
+
+def _refuse_unknown(settings: Mapping[str, Any], known: list[str]) -> None:
+    for key in settings:
+        if _spelling(key) not in known:
+            close = "".join(
+                f" Did you mean {match!r}?" for match in difflib.get_close_matches(_spelling(key), known, 1)
+            )
+            raise InputError(
+                f"{PATH} has an unknown key, {key!r}.{close} XGBoost's parameters go under [params]."
+            )
+
+
+def _value(parameter: click.Parameter, value: Any) -> Any:
+    if isinstance(value, dict):
+        return list(value.items())
+    many = parameter.multiple or parameter.nargs == -1
+    return [value] if many and not isinstance(value, list) else value

@@ -1,0 +1,41 @@
+"""The `dtrain` command. Commands import their machinery only when they run, so that help is instant."""
+
+import signal
+import sys
+
+import click
+
+from dtrain.cli import config, fit, predict, soak
+from dtrain.errors import DtrainError
+from dtrain.version import __version__
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(__version__, prog_name="dtrain")
+@click.pass_context
+def dtrain(context: click.Context) -> None:
+    """Train XGBoost on a Dask cluster, without leaks or hangs.
+
+    Any option can also stand in dtrain.toml in the working directory.
+    """
+    context.default_map = config.defaults(dtrain.commands)
+
+
+for command in (fit.fit, predict.predict, soak.soak):
+    dtrain.add_command(command)
+
+
+def main() -> None:
+    # As an exception, so that a terminated run cleans up as an interrupted one does.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        sys.exit(dtrain.main(standalone_mode=False))
+    except DtrainError as error:
+        click.echo(f"{type(error).__name__}: {error}", err=True)
+        sys.exit(error.exit_code)
+    except click.ClickException as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except (click.Abort, KeyboardInterrupt):
+        click.echo("Interrupted.", err=True)
+        sys.exit(130)

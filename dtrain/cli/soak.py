@@ -1,0 +1,85 @@
+"""dtrain soak"""
+
+from __future__ import annotations
+
+import json
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from dtrain.atomic import check_writable, replacing
+from dtrain.cli import options as shared
+
+if TYPE_CHECKING:
+    from dtrain.report.records import Iteration, SoakReport
+
+
+@click.command()
+@shared.data
+@shared.training
+@click.option("--iterations", type=click.IntRange(1), default=100, show_default=True, metavar="N")
+@click.option(
+    "--rows",
+    type=click.IntRange(100),
+    default=100_000,
+    show_default=True,
+    metavar="N",
+    help="If no data is named.",
+)
+@click.option(
+    "--engine", type=click.Choice(["dtrain", "stock"]), default="dtrain", help="stock is xgboost.dask."
+)
+@click.option("--fork", is_flag=True, help="Run each iteration in a new process.")
+@click.option("--chaos", is_flag=True, help="Inject faults. Only on a cluster that the soak starts itself.")
+@click.option(
+    "--max-growth", default="100KiB", show_default=True, metavar="SIZE", help="Of a process's RSS, a fit."
+)
+@click.option("--markdown", metavar="FILE", help="Write a summary for CI.")
+@shared.cluster
+@shared.as_json
+@shared.quiet
+def soak(**options: Any) -> None:
+    """Repeat connect, place, fit, predict and release, and exit 7 if anything leaks.
+
+    With no scheduler named, it starts a scheduler and two workers of its own.
+    """
+    import dtrain
+    from dtrain.report import tables
+    from dtrain.report.terminal import Terminal
+
+    terminal = Terminal(quiet=options["quiet"])
+
+    def show(done: Iteration) -> None:
+        if done.index % 40 == 0:
+            terminal.say(tables.iteration_line(None))
+        terminal.say(tables.iteration_line(done))
+
+    def publish(report: SoakReport) -> None:
+        if options["as_json"]:
+            click.echo(json.dumps(report.to_dict()))
+        if options["markdown"]:
+            with replacing(options["markdown"]) as draft:
+                draft.write_text(tables.markdown(report))
+        if report.growth:
+            terminal.table(tables.GROWTH_HEADER, tables.growth_rows(report))
+
+    if options["markdown"]:
+        check_writable(options["markdown"])
+    files, roles = shared.training_data(options) if options["data"] else (None, None)
+    task, params = shared.task_and_params(options, group_ranks=True)
+    own = {name: options[name] for name in ("iterations", "rows", "engine", "fork", "chaos", "max_growth")}
+    try:
+        report = dtrain.soak(
+            files,
+            roles=roles,
+            task=task,
+            params=params,
+            on_iteration=show,
+            **own,
+            **shared.connection(options),
+        )
+    except BaseException as error:
+        publish(vars(error)["report"])
+        raise
+    publish(report)
+    terminal.say(tables.soak_verdict(report))

@@ -1,0 +1,1 @@
+"""Runs in the caller's process: connect, place, drive one fit, release."""

@@ -1,0 +1,65 @@
+"""A fit in progress, from which another can go on."""
+
+from __future__ import annotations
+
+import json
+import os
+import pickle
+import zipfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import xgboost
+
+from dtrain.atomic import replacing
+from dtrain.errors import InputError, listing
+from dtrain.rank.boost import Progress
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    progress: Progress
+    data: str  # a digest of the training rows, their schema and the evaluation sets' sizes
+    params: dict[str, Any] = field(repr=False)
+
+    @property
+    def rounds(self) -> int:
+        return self.progress.rounds
+
+    def check(self, data: str, params: dict[str, Any]) -> None:
+        """Refuse to go on with another fit than the one that this came from."""
+        if changed := sorted(
+            name for name in params | self.params if params.get(name) != self.params.get(name)
+        ):
+            was = ", ".join(f"{name}={self.params.get(name)}" for name in changed)
+            raise InputError(f"Can't resume: {listing(changed)} changed. The checkpoint has {was}.")
+        if data != self.data:
+            raise InputError("Can't resume: the data isn't the same as when the checkpoint was made.")
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a ZIP of JSON and XGBoost's own formats. It holds no pickle, so loading it runs no code."""
+        progress = self.progress
+        booster = pickle.loads(progress.booster)
+        facts = {"format": FORMAT_VERSION, "data": self.data, "params": self.params}
+        facts |= {"rounds": progress.rounds, "history": progress.history, "finished": progress.finished}
+        with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+            archive.writestr("checkpoint.json", json.dumps(facts))
+            archive.writestr("config.json", booster.save_config())
+            archive.writestr("model.ubj", bytes(booster.save_raw("ubj")))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Checkpoint:
+        try:
+            with zipfile.ZipFile(Path(path).expanduser()) as archive:
+                facts = json.loads(archive.read("checkpoint.json"))
+                if facts["format"] > FORMAT_VERSION:
+                    raise ValueError("a newer dtrain wrote it")
+                booster = xgboost.Booster(model_file=bytearray(archive.read("model.ubj")))
+                booster.load_config(archive.read("config.json").decode())
+        except (OSError, KeyError, ValueError, zipfile.BadZipFile) as error:
+            raise InputError(f"Can't read the checkpoint {path}: {error}") from None
+        progress = Progress(facts["rounds"], pickle.dumps(booster), facts["history"], facts["finished"])
+        return cls(progress, facts["data"], facts["params"])

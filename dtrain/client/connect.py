@@ -1,0 +1,111 @@
+"""A Dask client for a named cluster, or for a private one inside this process."""
+
+from __future__ import annotations
+
+import logging
+import os
+import socket
+import time
+import warnings
+from contextlib import ExitStack, suppress
+
+import dask
+from dask.system import CPU_COUNT
+from distributed import Client, LocalCluster, Security
+from distributed.comm import get_address_host_port
+
+from dtrain import credentials
+from dtrain.errors import ClusterUnavailable, InputError
+
+_KNOCK_SECONDS, _CONNECT_SECONDS = 2.0, 10.0
+
+
+def remote(
+    stack: ExitStack,
+    address: str | None,
+    scheduler_file: str | os.PathLike[str] | None,
+    security: Security | None,
+    stall_timeout: float,
+) -> Client:
+    """Connect quickly or not at all. Dask itself would wait for ever for a missing scheduler file."""
+    advice = "Check the address, and that the scheduler is running."
+    if scheduler_file is not None:
+        address = credentials.read_address(scheduler_file)
+        if address.startswith("tls://"):
+            security = security or credentials.find(scheduler_file)
+        advice = (
+            f"{scheduler_file} may be left over from a scheduler that has stopped. Start the cluster again."
+        )
+    assert address is not None
+    if address.startswith("tls://") and not (security or Security()).tls_ca_file:
+        raise ClusterUnavailable(
+            f"The scheduler at {address} needs TLS credentials, and none can be read.\n"
+            "Copy the .dtrain folder that lies beside its scheduler file, or pass --tls-ca-file, --tls-cert and "
+            "--tls-key (Trainer's security=)."
+        )
+    try:
+        if not address.startswith("inproc://"):
+            _knock(address)
+        timeout = min(stall_timeout, _CONNECT_SECONDS)
+        client = Client(
+            address, timeout=timeout, security=security, set_as_default=False, direct_to_workers=True
+        )
+    except (OSError, RuntimeError, TypeError) as error:
+        raise ClusterUnavailable(
+            f"No scheduler answers at {address} ({error or type(error).__name__}).\n{advice}"
+        ) from None
+    stack.callback(_close, client)
+    return client
+
+
+def _knock(address: str) -> None:
+    """Dask would retry a refused connection for its whole time-out."""
+    try:
+        host_and_port = get_address_host_port(address)
+    except ValueError:
+        raise InputError(f"{address!r} isn't a scheduler's address, such as tcp://host:8786.") from None
+    deadline = time.monotonic() + _KNOCK_SECONDS
+    while True:
+        try:
+            return socket.create_connection(host_and_port, _CONNECT_SECONDS / 2).close()
+        except ConnectionRefusedError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.1)
+
+
+def _close(client: Client) -> None:
+    with suppress(OSError):  # a frozen scheduler never acknowledges
+        client.close(timeout=1)
+
+
+def embedded(stack: ExitStack, workers: int) -> Client:
+    """A cluster of threads that listens on no socket, so nobody else can submit work to it.
+
+    The work is done by ranks, which are subprocesses and never import the user's script.
+    """
+    no_pages = {"distributed.scheduler.http.routes": [], "distributed.worker.http.routes": []}
+    with dask.config.set(no_pages), warnings.catch_warnings(action="ignore"):
+        cluster = LocalCluster(
+            n_workers=workers,
+            threads_per_worker=max(CPU_COUNT // workers, 1),
+            processes=False,
+            protocol="inproc://",
+            memory_limit=0,  # or Dask would pause the worker over the user's own data
+            dashboard_address="127.0.0.1:0",
+            worker_dashboard_address="127.0.0.1:0",
+            scheduler_kwargs={"dashboard": False},
+            dashboard=False,
+            silence_logs=logging.ERROR,
+        )
+    stack.callback(cluster.close)
+
+    async def stop_listening() -> None:
+        # Dask has no setting for "no HTTP server".
+        for node in [cluster.scheduler, *cluster.workers.values()]:
+            node.http_server.stop()
+
+    cluster.sync(stop_listening)
+    client = Client(cluster.scheduler_address, set_as_default=False)
+    stack.callback(_close, client)
+    return client

@@ -1,0 +1,91 @@
+"""Data that lies on the workers, ready for any number of fits."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Self
+
+import distributed
+
+from dtrain.client.call import Call, Cluster
+from dtrain.data.profile import Profile
+from dtrain.errors import DtrainError, InputError
+from dtrain.limits import Limits
+from dtrain.messages import Slot
+
+if TYPE_CHECKING:
+    from dtrain.client.sources import Input
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Which rows lie where. Workers go by their addresses."""
+
+    profile: Profile
+    slots: Mapping[str, Sequence[Slot]]
+    names: Mapping[str, str]
+    owners: Mapping[distributed.Future, str] = field(default_factory=dict)
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    def rows(self, address: str) -> int:
+        return sum(slot.rows for slot in self.slots.get(address, ()))
+
+    def shards(self, address: str) -> list[str]:
+        return sorted({slot.shard for slot in self.slots.get(address, ())})
+
+
+class Dataset:
+    """Made by `Trainer.place`. Its shards last until it is released, dropped or its client goes."""
+
+    def __init__(self, cluster: Cluster, placement: Placement, source: Input | None) -> None:
+        self.source = source  # for placing it again after a worker is lost
+        self.cluster = cluster
+        self._placement: Placement | None = placement
+        self.rows = placement.profile.rows
+        self.columns = list(placement.profile.columns)
+
+    def placement(self, cluster: Cluster | None = None) -> Placement:
+        if self._placement is None:
+            raise InputError("The dataset has been released. Place the data again.")
+        if cluster is not None and _scheduler(cluster) != _scheduler(self.cluster):
+            raise InputError("The dataset was placed on another cluster.")
+        return self._placement
+
+    @property
+    def rows_by_worker(self) -> dict[str, int]:
+        placement = self.placement()
+        return {name: placement.rows(address) for address, name in placement.names.items()}
+
+    def move_to(self, placement: Placement) -> None:
+        self.cluster.cancel(list(self.placement().owners))
+        self._placement = placement
+
+    def release(self) -> None:
+        """Cancel the shards' futures, and wait a moment for the workers to drop them."""
+        placement, self._placement, self.source = self._placement, None, None
+        if placement is None or not placement.owners:
+            return
+        hurried = replace(self.cluster, limits=Limits(stall_timeout=1))
+        with suppress(DtrainError), Call(hurried) as call:
+            call.give_up(placement.owners)
+            call.join(placement.names)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def __len__(self) -> int:
+        return self.rows
+
+    def __repr__(self) -> str:
+        where = "released" if self._placement is None else f"on {len(self._placement.names)} workers"
+        return f"<Dataset: {self.rows:,} rows, {len(self.columns):,} columns, {where}>"
+
+
+def _scheduler(cluster: Cluster) -> object:
+    return getattr(cluster.client.scheduler, "address", None)

@@ -1,0 +1,277 @@
+"""One fit, from its inputs to its model: place, queue, build the matrices, boost, and recover if asked."""
+
+from __future__ import annotations
+
+import logging
+import os
+import pickle
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from dtrain.atomic import check_writable
+from dtrain.client import memory
+from dtrain.client.call import Call, Cluster
+from dtrain.client.checkpoint import Checkpoint
+from dtrain.client.dataset import Dataset, Placement
+from dtrain.client.link import Link
+from dtrain.client.matrices import Matrices, Rows, build
+from dtrain.client.place import Balance, place
+from dtrain.client.recipe import Recipe
+from dtrain.client.sources import Input
+from dtrain.data.profile import Profile
+from dtrain.data.schema import Schema
+from dtrain.data.split import Fold
+from dtrain.errors import DtrainError, FitStalled, InputError, WorkerLost
+from dtrain.rank import boost
+from dtrain.rank.boost import Boosting, History, Progress, RoundDone
+from dtrain.rank.model import Model
+from dtrain.report.recorder import Display, Recorder, describe_metrics
+from dtrain.report.records import FitReport, Recovery, Round, jsonable
+from dtrain.wire import pack
+from dtrain.worker.session import Session
+
+logger = logging.getLogger("dtrain")
+
+
+@dataclass(frozen=True)
+class Plan:
+    recipe: Recipe
+    data: Input | Dataset
+    evals: Sequence[Input | Dataset] = ()  # one that is `data` itself isn't placed again
+    held_out: tuple[float, float] | None = None  # the part of [0, 1) whose rows are the last evaluation set
+    stratified: bool = True
+    on_round: Callable[[Round], object] | None = None
+    verbose: bool | int = False
+    retries: int = 0
+    resume: Checkpoint | str | os.PathLike[str] | None = None
+    checkpoint: str | os.PathLike[str] | None = None
+    display: Display = field(default_factory=Display)
+
+    def fold(self, schema: Schema, *, held_out: bool) -> Fold | None:
+        if self.held_out is None:
+            return None
+        seed = int(self.recipe.params.get("random_state", self.recipe.params.get("seed", 0)))
+        return Fold(*self.held_out, held_out, self.stratified and schema.task == "classify", abs(seed))
+
+
+@dataclass(frozen=True)
+class Fitted:
+    model: Model
+    history: History
+    report: FitReport
+
+
+def fit(cluster: Cluster, plan: Plan) -> Fitted:
+    return _Fit(cluster, plan).run()
+
+
+class _Fit:
+    def __init__(self, cluster: Cluster, plan: Plan) -> None:
+        self._cluster, self._plan = cluster, plan
+        self._recorder = Recorder(plan.display)
+        self._report = self._recorder.report
+        self._checkpoint: Checkpoint | None = None
+        self._digest: str | None = None  # of the rows that an earlier attempt saw
+
+    def run(self) -> Fitted:
+        try:
+            self._check()
+            model, history = self._attempts()
+        except BaseException as error:
+            report = self._recorder.finish(error)
+            with suppress(AttributeError):  # Ctrl-C and an on_round's own error carry these too
+                vars(error).update(report=report, checkpoint=self._checkpoint)
+            raise
+        return Fitted(model, history, self._recorder.finish(None))
+
+    def _check(self) -> None:
+        plan = self._plan
+        if plan.recipe.early_stopping_rounds and not (plan.evals or plan.held_out):
+            raise InputError("Early stopping needs an eval_set (--valid or --valid-fraction).")
+        if plan.checkpoint is not None:
+            check_writable(plan.checkpoint)
+        if plan.resume is not None:
+            self._checkpoint = (
+                plan.resume if isinstance(plan.resume, Checkpoint) else Checkpoint.load(plan.resume)
+            )
+
+    def _attempts(self) -> tuple[Model, History]:
+        while True:
+            try:
+                with Call(self._cluster, self._recorder) as call:
+                    return self._attempt(call)
+            except (WorkerLost, FitStalled) as error:
+                if len(self._report.recoveries) >= self._plan.retries:
+                    raise
+                self._recover(error)
+
+    def _recover(self, error: DtrainError) -> None:
+        datasets = {data for data in [self._plan.data, *self._plan.evals] if isinstance(data, Dataset)}
+        if any(dataset.source is None for dataset in datasets):
+            raise error
+        rounds = self._checkpoint.rounds if self._checkpoint else 0
+        cause = str(error).split("\n")[0]
+        self._report.recoveries.append(
+            Recovery(self._recorder.elapsed_seconds, type(error).__name__, cause, rounds)
+        )
+        self._recorder.note(f"{cause} Placing the rows again, to go on from round {rounds}.")
+        self._report.rounds = [done for done in self._report.rounds if done.index < rounds]
+        self._cluster = replace(self._cluster, workers=None)  # the workers that remain will do
+
+    def _attempt(self, call: Call) -> tuple[Model, History]:
+        call.is_fit = True
+        call.enter("queue")
+        plan = self._plan
+        train = self._place(call, plan.data, None, plan.recipe.base.schema if plan.recipe.base else None)
+        plan.recipe.check_roles(list(train.profile.roles), "the training data")
+        recipe, schema = plan.recipe.settle(train.profile)
+        self._describe(recipe, schema, train.profile)
+        links = call.join(train.names)
+        evals = []
+        for number, data in enumerate(plan.evals):
+            placement = train if data is plan.data else self._place(call, data, links, schema)
+            recipe.check_roles(list(placement.profile.roles), f"evaluation set {number}")
+            placement.profile.check_against(schema, f"evaluation set {number}")
+            evals.append(Rows(placement))
+        if plan.held_out is not None:
+            evals.append(Rows(train, plan.fold(schema, held_out=True)))
+        call.keep_only(
+            call.join({a: n for rows in [Rows(train), *evals] for a, n in rows.placement.names.items()})
+        )
+        matrices = build(call, recipe, schema, Rows(train, plan.fold(schema, held_out=False)), evals)
+        progress = self._boost(call, recipe, matrices)
+        model = Model.trained(pickle.loads(progress.booster), schema)
+        model.booster.set_param({"nthread": recipe.threads or 0})
+        best = model.booster.attr("best_iteration")
+        self._report.best_round = None if best is None else int(best)
+        return model, progress.history
+
+    def _place(
+        self, call: Call, data: Input | Dataset, links: Sequence[Link] | None, schema: Schema | None
+    ) -> Placement:
+        recipe = self._plan.recipe
+        if isinstance(data, Dataset) and not self._report.recoveries:
+            return data.placement(self._cluster)
+        if links is None:
+            links = call.join_all()
+            if recipe.alone_because:
+                links = [max(links, key=memory.room_bytes)]
+        shares = Balance(links).shares
+
+        def check(profile: Profile) -> None:
+            profile.check_labels(recipe.task)
+            memory.refuse_early(shares, profile.rows)
+
+        if not isinstance(data, Dataset):
+            memory.refuse_early(shares, (getattr(data, "shape", None) or (0, 0))[0])
+            return place(call, links, data, schema, check)
+        assert data.source is not None
+        placement = place(call, links, data.source, None, check)
+        if placement.profile.rows != data.rows:
+            raise _source_changed()
+        call.futures = [future for future in call.futures if future not in placement.owners]
+        data.move_to(placement)
+        return placement
+
+    def _describe(self, recipe: Recipe, schema: Schema, profile: Profile) -> None:
+        report = self._report
+        report.task, report.rows = schema.task, profile.rows
+        report.features, report.classes = schema.features, list(schema.classes)
+        report.params = jsonable({**recipe.params, "n_estimators": recipe.rounds})
+        self._recorder.display.decided(report)
+        for remark in profile.remarks(schema):
+            self._recorder.note(remark)
+
+    def _boost(self, call: Call, recipe: Recipe, matrices: Matrices) -> Progress:
+        plan, links = self._plan, matrices.links
+        settings = _settings(recipe)
+        if self._digest not in (None, matrices.digest):
+            raise _source_changed()
+        self._digest = matrices.digest
+        if (resume := self._checkpoint) is not None:
+            resume.check(matrices.digest, settings)
+            if resume.rounds > recipe.rounds:
+                raise InputError(
+                    f"The checkpoint has {resume.rounds} rounds, more than the {recipe.rounds} asked for."
+                )
+
+        def keep(progress: Progress) -> None:
+            self._checkpoint = Checkpoint(progress, matrices.digest, settings)
+            if plan.checkpoint is not None:
+                self._checkpoint.save(plan.checkpoint)
+
+        def on_event(event: RoundDone | Progress, rss_bytes: dict[str, int]) -> None:
+            if isinstance(event, Progress):
+                return keep(event)
+            done = Round(event.index, event.seconds, event.metrics, rss_bytes)
+            self._recorder.round(done)
+            if plan.verbose and done.metrics and done.index % int(plan.verbose) == 0:
+                logger.info("[%d] %s", done.index, describe_metrics(done))
+            if plan.on_round is not None:
+                call.at(waits_for="on_round to return")
+                call.request(links[0], Session.tell, pack(bool(plan.on_round(done))))
+            call.at(round=done.index + 1, waits_for="")
+
+        job = Boosting(
+            recipe.params,
+            recipe.rounds,
+            matrices.train,
+            matrices.evals,
+            recipe.metrics,
+            recipe.objective,
+            recipe.callbacks,
+            recipe.early_stopping_rounds,
+            recipe.feature_weights,
+            recipe.base.booster if recipe.base else None,
+            resume.progress if resume else None,
+            lockstep=plan.on_round is not None,
+        )
+        call.on_event = on_event
+        call.enter("boost", recipe.rounds)
+        call.at(round=resume.rounds if resume else 0)
+        results = call.results(
+            call.run(link, view.shards, boost.boost, job, view, recipe.threads or link.info.threads, group)
+            for (link, view), group in zip(
+                matrices.views.items(), self._groups(call, recipe, links), strict=True
+            )
+        )
+        assert results[0] is not None
+        keep(results[0])
+        return results[0]
+
+    def _groups(self, call: Call, recipe: Recipe, links: Sequence[Link]) -> Sequence[dict[str, Any] | None]:
+        """How each rank joins the others. The first hosts the tracker, so the scheduler has no part in it."""
+        if len(links) == 1:
+            return [None]
+        config = recipe.collective
+        host, port = config.tracker_host_ip or links[0].info.host, config.tracker_port or 0
+        common = config.get_comm_config(
+            call.result(call.run(links[0], [], boost.start_tracker, len(links), host, port))
+        )
+        routes = {link.name: f"is at {link.info.host}" for link in links}
+        routes[links[0].name] += f", with the tracker on port {common['dmlc_tracker_port']}"
+        call.at(routes=routes)
+        return [common | {"dmlc_task_id": f"{number:06d}"} for number in range(len(links))]
+
+
+def _settings(recipe: Recipe) -> dict[str, Any]:
+    """What must be the same for a fit to go on from a checkpoint."""
+    settings = {name: value for name, value in recipe.params.items() if name != "verbosity"}
+    settings |= {
+        "eval_metric": recipe.metrics,
+        "early_stopping_rounds": recipe.early_stopping_rounds,
+        "callbacks": recipe.callbacks,
+        "feature_weights": recipe.feature_weights,
+        "xgb_model": recipe.base and recipe.base.booster.num_boosted_rounds(),
+    }
+    if recipe.objective is not None:
+        settings["objective"] = recipe.objective
+    return dict(jsonable(settings))
+
+
+def _source_changed() -> InputError:
+    return InputError(
+        "The data has changed since it was first placed, so the fit can't go on from where it was."
+    )

@@ -1,0 +1,199 @@
+"""Getting each rank its turn and its matrices: one set of bins for all, and nothing built twice."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import xxhash
+from dask.utils import format_bytes
+
+from dtrain.client import memory
+from dtrain.client.call import Call
+from dtrain.client.dataset import Placement
+from dtrain.client.link import Link
+from dtrain.client.place import onto
+from dtrain.client.recipe import Recipe
+from dtrain.data import bins
+from dtrain.data.batch import Matrix
+from dtrain.data.schema import FileHabits, Schema
+from dtrain.data.split import Fold
+from dtrain.errors import InputError
+from dtrain.guard import explain
+from dtrain.guard.estimate import Estimate
+from dtrain.rank import matrix
+from dtrain.rank.state import Census, View
+from dtrain.report.records import WorkerShare
+
+
+@dataclass(frozen=True)
+class Rows:
+    placement: Placement
+    fold: Fold | None = None
+
+    def view(self, link: Link, schema: Schema) -> View:
+        return View(self.placement.slots.get(link.address, ()), schema, self.fold)
+
+    def count(self, link: Link) -> int:
+        """About how many are on a worker."""
+        rows, fold = self.placement.rows(link.address), self.fold
+        if fold is None:
+            return rows
+        return round(rows * (fold.high - fold.low if fold.held_out else 1 - fold.high + fold.low))
+
+
+@dataclass(frozen=True)
+class Matrices:
+    views: Mapping[Link, View]  # of the training rows, in rank order
+    train: str
+    evals: Sequence[str]
+    digest: str
+
+    @property
+    def links(self) -> list[Link]:
+        return list(self.views)
+
+
+def build(call: Call, recipe: Recipe, schema: Schema, train: Rows, evals: Sequence[Rows]) -> Matrices:
+    links = sorted(call.join(train.placement.names), key=lambda link: link.address)
+    if recipe.alone_because:
+        call.recorder.note(
+            f"Training on one worker, because {recipe.alone_because} would be wrong or fail on several."
+        )
+        links = [max(links, key=memory.room_bytes)]
+    train, evals = _gathered(call, links, train, evals)
+    needs = _plan_memory(call, recipe, schema, links, train, evals)
+    on_disk = {link for link in links if _goes_on_disk(call, recipe, link, needs[link])}
+    shards = {
+        link: [key for rows in [train, *evals] for key in rows.placement.shards(link.address)]
+        for link in links
+    }
+    call.take_turns(shards, capped=not recipe.on_gpu)
+    call.enter("matrix")
+
+    text = replace(schema, file=FileHabits()).to_json()
+
+    def key(rows: Rows) -> str:
+        form = (
+            (recipe.max_bin, sorted(link.name for link in on_disk))
+            if rows is train and recipe.binned
+            else rows is train
+        )
+        return xxhash.xxh3_128_hexdigest(repr((rows.placement.id, rows.fold, form, text)).encode())
+
+    views = {link: train.view(link, schema) for link in links}
+    keys = [key(rows) for rows in [train, *evals]]
+    # The estimate can be wrong, so other fits' matrices stay only where there is ample room.
+    spare = {link: memory.room_bytes(link) // 2 - 2 * needs[link].peak_bytes for link in links}
+    answers = call.results(
+        call.run(x, views[x].shards, matrix.begin, keys, views[x], spare[x]) for x in links
+    )
+    built = {link: have for link, (have, _) in zip(links, answers, strict=True)}
+    counts = {link: census for link, (_, census) in zip(links, answers, strict=True) if census.rows}
+    if not sum(census.totals[1].sum() for census in counts.values()):
+        raise InputError(
+            "There is nothing to learn from: every training row is held out, empty or of weight zero."
+        )
+    if len(counts) < len(links):  # a fold has left a worker no training rows, so it gets no rank
+        links = list(counts)
+        evals = [
+            rows if rows is train else replace(rows, placement=onto(call, links, rows.placement))
+            for rows in evals
+        ]
+
+    missing = [link for link in links if key(train) not in built[link]]
+    call.recorder.report.matrix = "on disk" if on_disk else "built" if missing else "cached"
+    cuts = (
+        _cuts(call, recipe, views, counts, train.placement.profile.sparse)
+        if missing and recipe.binned
+        else None
+    )
+    jobs = []
+    for link in links:
+        threads = recipe.threads or link.info.threads
+        for name, rows in {key(rows): rows for rows in [train, *evals]}.items():
+            view = rows.view(link, schema)
+            if name in built[link]:
+                continue
+            if rows is train and recipe.binned:
+                options = (cuts, recipe.max_bin, threads, link in on_disk)
+                jobs.append(call.run(link, view.shards, matrix.build_binned, name, view, *options))
+            else:
+                roles = rows.placement.profile.roles
+                jobs.append(
+                    call.run(link, view.shards, matrix.build_raw, name, view, roles, rows is train, threads)
+                )
+    call.results(jobs)
+    facts = (
+        sum(c.digest for c in counts.values()) % 2**64,
+        [rows.placement.profile.rows for rows in evals],
+        text,
+    )
+    digest = xxhash.xxh3_128_hexdigest(repr(facts).encode())
+    return Matrices({link: views[link] for link in links}, key(train), [key(rows) for rows in evals], digest)
+
+
+def _gathered(
+    call: Call, links: Sequence[Link], train: Rows, evals: Sequence[Rows]
+) -> tuple[Rows, list[Rows]]:
+    """Bring all the rows to the workers that will train. An evaluation set that is `train` stays so."""
+    placements = {rows.placement.id: rows.placement for rows in [train, *evals]}
+    moved = {name: onto(call, links, placement) for name, placement in placements.items()}
+    new = replace(train, placement=moved[train.placement.id])
+    return new, [
+        new
+        if (rows.placement.id, rows.fold) == (train.placement.id, train.fold)
+        else Rows(moved[rows.placement.id], rows.fold)
+        for rows in evals
+    ]
+
+
+def _plan_memory(
+    call: Call, recipe: Recipe, schema: Schema, links: Sequence[Link], train: Rows, evals: Sequence[Rows]
+) -> dict[Link, Estimate]:
+    needs = {}
+    for link in links:
+        eval_rows = sum(rows.count(link) for rows in evals if rows is not train)
+        needs[link] = memory.estimate_for(
+            recipe, schema, train.placement.profile, train.count(link), eval_rows
+        )
+    call.recorder.report.workers = [
+        WorkerShare(
+            x.name,
+            x.address,
+            train.placement.rows(x.address),
+            x.info.threads,
+            x.info.budget_bytes,
+            needs[x].peak_bytes,
+        )
+        for x in links
+    ]
+    for link in links:
+        if needs[link].least_bytes > memory.room_bytes(link):
+            raise explain.cannot_fit(link.info, train.count(link), needs[link].least_bytes)
+    call.at(memory_advice=memory.advice(recipe, needs[links[0]]))
+    return needs
+
+
+def _goes_on_disk(call: Call, recipe: Recipe, link: Link, needs: Estimate) -> bool:
+    room = memory.room_bytes(link)
+    # Where the matrix is a small part of the need, moving it would only be slow.
+    if not recipe.binned or recipe.on_gpu or needs.peak_bytes < room or needs.matrix_bytes < 0.1 * room:
+        return False
+    call.recorder.note(
+        f"Worker {link.name} trains from its disk, which is slower: in memory the fit would need about "
+        f"{format_bytes(needs.peak_bytes)}, and its budget leaves {format_bytes(room)}."
+    )
+    return True
+
+
+def _cuts(
+    call: Call, recipe: Recipe, views: Mapping[Link, View], counts: Mapping[Link, Census], sparse: bool
+) -> Matrix:
+    totals = sum(census.totals for census in counts.values())
+    assert not isinstance(totals, int)
+    steps = bins.steps(totals, recipe.max_bin, sum(census.blocks for census in counts.values()))
+    parts = call.results(
+        call.run(x, views[x].shards, matrix.summarise, views[x], steps, recipe.max_bin) for x in counts
+    )
+    return bins.Summary.merge(parts, recipe.max_bin).table(len(steps), recipe.max_bin, sparse=sparse)

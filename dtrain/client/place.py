@@ -1,0 +1,205 @@
+"""Getting rows into shards, spread over the workers by what each can take."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from functools import partial
+
+import distributed
+from dask.utils import format_bytes
+
+from dtrain.client.call import Call
+from dtrain.client.collections import Partitions
+from dtrain.client.dataset import Placement
+from dtrain.client.link import Link
+from dtrain.client.sources import Input, WorkerFiles
+from dtrain.client.tasks import Work
+from dtrain.data.batch import FIRST_ROWS
+from dtrain.data.encode import Encoder, Source
+from dtrain.data.profile import Profile
+from dtrain.data.schema import Schema
+from dtrain.data.split import cut
+from dtrain.errors import InputError
+from dtrain.guard import explain
+from dtrain.messages import Slot
+from dtrain.wire import Blob
+from dtrain.worker import partitions
+from dtrain.worker.session import Session
+
+_MOST_IN_FLIGHT = 6
+
+
+class Balance:
+    """Gives each worker rows in proportion to its threads or its memory, whichever is scarcer."""
+
+    def __init__(self, links: Sequence[Link]) -> None:
+        threads = max(link.info.threads for link in links)
+        memory = max(link.info.budget_bytes for link in links)
+        capacity = {link: min(link.info.threads / threads, link.info.budget_bytes / memory) for link in links}
+        self.shares = {link: value / sum(capacity.values()) for link, value in capacity.items()}
+        self._loads: Counter[Link] = Counter()
+        self._homes: dict[int, Link] = {}
+
+    def choose(self, rows: int, bucket: int | None = None, stay: Link | None = None, total: int = 0) -> Link:
+        """A bucket always goes to the same worker. Rows `stay` where they are if its share of `total` allows."""
+        if bucket in self._homes:
+            link = self._homes[bucket]
+        elif stay in self.shares and self._loads[stay] + rows / 2 <= self.shares[stay] * total:
+            link = stay
+        else:
+            link = min(self.shares, key=lambda link: (self._loads[link] + rows) / self.shares[link])
+        if bucket is not None:
+            self._homes[bucket] = link
+        self._loads[link] += rows
+        return link
+
+
+class Shards:
+    """The shards of one new dataset, each opened when it is first needed."""
+
+    def __init__(self, call: Call, *, warm_up: bool) -> None:
+        self._call, self._warm_up = call, warm_up
+        self.owners: dict[Link, distributed.Future] = {}
+
+    def key(self, link: Link) -> str:
+        if link not in self.owners:
+            self.owners[link] = self._call.open_shard(link, warm_up=self._warm_up)
+        return str(self.owners[link].key)
+
+    def move(self, moves: Mapping[tuple[str, Link], Sequence[Slot]]) -> dict[Link, list[Slot]]:
+        """Copy slots from one worker, given by its address, straight to another."""
+        slots: dict[Link, list[Slot]] = defaultdict(list)
+        pulls = []
+        for (origin, link), moved in moves.items():
+            if origin == link.address:
+                slots[link] += moved
+                continue
+            for at in range(0, len(moved), 8):  # a few at a time, so that progress shows
+                some = moved[at : at + 8]
+                pulls.append(
+                    (link, some, self._call.request(link, Session.pull, self.key(link), origin, some))
+                )
+        for link, some, pull in pulls:
+            offsets = self._call.result(pull)
+            slots[link] += [
+                replace(s, shard=self.key(link), offset=at) for s, at in zip(some, offsets, strict=True)
+            ]
+        return slots
+
+    def placement(self, profile: Profile, slots: Mapping[Link, Sequence[Slot]]) -> Placement:
+        return Placement(
+            profile,
+            {link.address: held for link, held in slots.items() if held},
+            {link.address: link.name for link, held in slots.items() if held},
+            {owner: link.address for link, owner in self.owners.items()},
+        )
+
+
+def place(
+    call: Call,
+    links: Sequence[Link],
+    source: Input,
+    schema: Schema | None = None,
+    check: Callable[[Profile], None] = lambda profile: profile.check_labels(None),
+) -> Placement:
+    """Put an input on these workers. `check` sees the profile as it grows, and may refuse early."""
+    call.enter("place", 1)
+    shards = Shards(call, warm_up=True)
+    if isinstance(source, Partitions | WorkerFiles):
+        profile, slots = _stage(call, links, shards, source, schema, check)
+    else:
+        profile, slots = _send(call, links, shards, source, schema, check)
+    if not profile.rows:
+        raise InputError(
+            "The data has no rows." if schema is None else "An evaluation set or the data has no rows."
+        )
+    return shards.placement(profile, slots)
+
+
+def _send(
+    call: Call,
+    links: Sequence[Link],
+    shards: Shards,
+    source: Source,
+    schema: Schema | None,
+    check: Callable[[Profile], None],
+) -> tuple[Profile, dict[Link, list[Slot]]]:
+    balance, encoder = Balance(links), Encoder(schema)
+    for link, share in balance.shares.items() if source.shape else ():
+        assert source.shape is not None
+        _check_disk(link, int(share * source.shape[0] * source.shape[1] * 4))
+
+    def read() -> Iterator[tuple[Slot, Blob]]:
+        for item in cut(source.pieces(encoder), may_stay_whole=True):
+            check(encoder.profile)
+            yield item
+
+    slots: dict[Link, list[Slot]] = defaultdict(list)
+    sizes: Counter[Link] = Counter()
+    in_flight: deque[Future[int]] = deque()
+    for slot, blob in call.stream(read(), "its input to be read"):
+        link = balance.choose(slot.rows, slot.bucket)
+        # Only this call appends to the shard, and in order, so the offset is known.
+        slots[link].append(replace(slot, shard=shards.key(link), offset=sizes[link]))
+        sizes[link] += slot.size
+        _check_disk(link, sizes[link])
+        in_flight.append(call.request(link, Session.append, shards.key(link), blob))
+        if len(in_flight) > min(len(links) + 1, _MOST_IN_FLIGHT):
+            call.result(in_flight.popleft())
+        call.recorder.display.advance(source.progress, f"{encoder.profile.rows:,} rows")
+    call.results(in_flight)
+    return encoder.profile, slots
+
+
+def _check_disk(link: Link, size: int) -> None:
+    if size > (free := link.info.scratch_free_bytes):
+        raise explain.disk_full(
+            link.info, f"has {format_bytes(free)} free, but its rows need {format_bytes(size)} or more"
+        )
+
+
+def _stage(
+    call: Call,
+    links: Sequence[Link],
+    shards: Shards,
+    source: Partitions | WorkerFiles,
+    schema: Schema | None,
+    check: Callable[[Profile], None],
+) -> tuple[Profile, dict[Link, list[Slot]]]:
+    work = Work(call, links, source)
+    homes = {shards.key(link): link for link in links}
+    futures = work.submit(
+        {link: partial(partitions.stage, work.open_source, schema, key) for key, link in homes.items()}
+    )
+    profile = Profile(notes=set(work.notes))
+    units: dict[tuple[bool, int], list[Slot]] = defaultdict(list)  # what must stay together
+    for number, staged in enumerate(work.results(futures)):
+        for slot in staged.slots:
+            slot = replace(slot, start=slot.start + profile.rows)
+            units[slot.bucket is None, slot.start if slot.bucket is None else slot.bucket].append(slot)
+        profile.add(staged.profile, f"partition {number}")
+        check(profile)
+    call.cluster.cancel(futures)
+    balance = Balance(links if profile.rows > FIRST_ROWS else links[:1])
+    moves: dict[tuple[str, Link], list[Slot]] = defaultdict(list)
+    for unit in units.values():
+        link = balance.choose(sum(slot.rows for slot in unit), stay=homes[unit[0].shard], total=profile.rows)
+        for slot in unit:
+            moves[homes[slot.shard].address, link].append(slot)
+    return profile, shards.move(moves)
+
+
+def onto(call: Call, links: Sequence[Link], placement: Placement) -> Placement:
+    """The same rows, all on these workers. What lay elsewhere is copied for the length of the call."""
+    addresses = {link.address: link for link in links}
+    if placement.slots.keys() <= addresses.keys():
+        return placement
+    balance, shards = Balance(links), Shards(call, warm_up=False)
+    moves: dict[tuple[str, Link], list[Slot]] = defaultdict(list)
+    for address, slots in placement.slots.items():
+        for slot in slots:
+            moves[address, addresses.get(address) or balance.choose(slot.rows, slot.bucket)].append(slot)
+    return shards.placement(placement.profile, shards.move(moves))

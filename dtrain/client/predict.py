@@ -1,0 +1,159 @@
+"""Scoring rows, on the workers or in this process, and putting the scores in the rows' order."""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import dask
+import numpy as np
+
+from dtrain.client.call import Call, Cluster
+from dtrain.client.collections import Partitions, scatter
+from dtrain.client.dataset import Dataset, Placement
+from dtrain.client.link import Link
+from dtrain.client.place import Balance
+from dtrain.client.sources import Input, WorkerFiles, open_input
+from dtrain.client.tasks import Work
+from dtrain.data.batch import FIRST_ROWS, Array, Batch, rebatch
+from dtrain.data.encode import Encoder, Source
+from dtrain.data.memory import Tables
+from dtrain.data.output import Output, Scores, describe_unseen
+from dtrain.data.split import Fold
+from dtrain.errors import InputError
+from dtrain.rank import score
+from dtrain.rank.model import Model
+from dtrain.report.recorder import Recorder
+from dtrain.worker import partitions
+
+
+def predict(cluster: Cluster | None, model: Model, output: Output, features: Any, margin: Any = None) -> Any:
+    """NumPy for NumPy, files or placed data; a Dask collection for a Dask collection."""
+    model.check(output)
+    recorder, unseen = Recorder(), Counter[str]()
+    if isinstance(features, Dataset):
+        if margin is not None:
+            raise InputError("Placed data has its own base_margin; give it to `place`.")
+        with Call(cluster or features.cluster, recorder) as call:
+            values = score_placed(call, model, output, features.placement(cluster), None, unseen)[0]
+        result = output.present(values, model.schema)
+    elif cluster is None:
+        source = open_input(features, {"margin": margin})
+        if isinstance(source, Partitions | WorkerFiles) or dask.is_dask_collection(features):
+            raise InputError(
+                "There is no Dask client to compute the input. Create one, or use Trainer.predict."
+            )
+        parts = (model.scores(batch, [output]) for batch in rebatch(source.pieces(Encoder(model.schema))))
+        result = output.present(_joined(parts, model, output, unseen), model.schema)
+    else:
+        source = open_input(features, {"margin": margin})
+        with Call(cluster, recorder) as call:
+            result = _predict_input(call, model, output, features, source, unseen)
+    for remark in describe_unseen(unseen):
+        recorder.note(remark)
+    return result
+
+
+def _joined(parts: Iterable[list[Scores]], model: Model, output: Output, unseen: Counter[str]) -> Array:
+    values = []
+    for (scores,) in parts:
+        values.append(scores.values)
+        unseen += scores.unseen
+    return np.concatenate(values) if values else model.blank(output)
+
+
+def _start(call: Call, model: Model, shards: Mapping[Link, Sequence[str]]) -> None:
+    call.keep_only(shards)
+    call.take_turns(shards, capped=not model.on_gpu)
+    call.enter("predict", 1)
+    for link in shards:  # later jobs queue behind this one, so there is no need to wait
+        call.run(link, [], score.load, model, link.info.threads)
+
+
+def score_placed(
+    call: Call, model: Model, output: Output, placement: Placement, fold: Fold | None, unseen: Counter[str]
+) -> tuple[Array, Array]:
+    """The scores of all the rows, and which rows have one: those in `fold`."""
+    replace(placement.profile, labels=None).check_against(model.schema, "the dataset")
+    links = call.join(placement.names)
+    _start(call, model, {link: placement.shards(link.address) for link in links})
+    jobs = deque(
+        (slot, call.run(link, [slot.shard], score.score_slot, slot, output, fold))
+        for slot, link in sorted(
+            ((s, x) for x in links for s in placement.slots[x.address]), key=lambda p: p[0].start
+        )
+    )
+    values, scored = None, np.zeros(placement.profile.rows, bool)
+    while jobs:
+        slot, job = jobs.popleft()
+        scores = call.result(job)
+        if values is None:
+            values = np.zeros((len(scored), *scores.values.shape[1:]), scores.values.dtype)
+        rows = slice(slot.start, slot.start + slot.rows) if scores.rows is None else slot.start + scores.rows
+        values[rows], scored[rows] = scores.values, True
+        unseen += scores.unseen
+    assert values is not None
+    return values, scored
+
+
+def _predict_input(
+    call: Call, model: Model, output: Output, features: Any, source: Input, unseen: Counter[str]
+) -> Any:
+    schema = model.schema
+    if isinstance(source, Partitions | WorkerFiles):
+        links, blank = call.join_all(), model.blank(output)
+        _start(call, model, {link: [] for link in links})
+        work = Work(call, links, source)
+        function = partial(partitions.predict, work.open_source, schema, output, blank)
+        futures = work.submit(dict.fromkeys(links, function), parts=2)
+        facts = list(work.results(futures[1::2]))
+        for _, counts in facts:
+            unseen += counts
+        if isinstance(source, WorkerFiles):
+            return np.concatenate(list(work.results(futures[::2])))
+        futures, lengths = futures[::2], [rows for rows, _ in facts]
+    else:
+        indexes: list[Any] = []
+        if is_collection := dask.is_dask_collection(features):
+            assert isinstance(source, Tables)
+            source.on_part = lambda part: indexes.append(getattr(part, "index", range(part.shape[0])))
+        parts = score_stream(call, model, [output], source, rebatch(source.pieces(Encoder(schema))))
+        values = _joined(parts, model, output, unseen)
+        blank = values[:0]
+        if not is_collection:
+            return output.present(values, schema)
+        lengths = [len(index) for index in indexes]
+        pieces = zip(np.split(values, np.cumsum(lengths)[:-1]), indexes, strict=True)
+        results = [output.present(v, schema, None if isinstance(i, range) else i) for v, i in pieces]
+        futures = scatter(call, results, "dtrain-prediction")
+    from dtrain.client.predictions import collection
+
+    result = collection(futures, lengths, features, output, schema, blank)
+    kept = {future.key for future in futures}
+    call.futures = [future for future in call.futures if future.key not in kept]
+    return result
+
+
+def score_stream(
+    call: Call, model: Model, outputs: Sequence[Output], source: Source, batches: Iterator[Batch]
+) -> Iterator[list[Scores]]:
+    """Each batch's scores, in order. Batches go straight through the workers to their ranks, and are never stored."""
+    links = call.join_all()
+    links = [
+        link for link in links if link.info.queue == links[0].info.queue
+    ]  # don't wait if others are free
+    if source.shape is not None:
+        links = links[: max(source.shape[0] // FIRST_ROWS, 1)]
+    _start(call, model, {link: [] for link in links})
+    balance = Balance(links)
+    in_flight: deque[Future[list[Scores]]] = deque()
+    for batch in call.stream(batches, "its input to be read"):
+        in_flight.append(call.run(balance.choose(batch.rows), [], score.score, batch, outputs))
+        if len(in_flight) > min(2 * len(links), 12):
+            yield call.result(in_flight.popleft())
+    while in_flight:
+        yield call.result(in_flight.popleft())

@@ -1,0 +1,206 @@
+"""A fit's parameters, in the spelling of XGBoost's estimators, checked before any data moves."""
+
+from __future__ import annotations
+
+import difflib
+import json
+import numbers
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import xgboost
+
+from dtrain.data.profile import Profile
+from dtrain.data.schema import Schema, Task
+from dtrain.errors import InputError
+from dtrain.rank.model import Model, task_of
+from dtrain.wire import pack
+
+_IGNORED = {"importance_type", "enable_categorical", "allow_group_split", "validate_parameters"}
+_OBJECTIVES: dict[Task, str] = {
+    "classify": "binary:logistic",
+    "regress": "reg:squarederror",
+    "rank": "rank:ndcg",
+}
+# Parameters that XGBoost shows in its configuration only once something uses them.
+_VARIANTS: list[dict[str, Any]] = [
+    {"booster": "dart", "objective": "binary:logistic"},
+    {"booster": "gblinear", "objective": "rank:ndcg"},
+    *({"objective": name} for name in ("survival:aft", "reg:tweedie", "reg:pseudohubererror")),
+    {"objective": "reg:quantileerror", "quantile_alpha": 0.5},
+]
+_CONSTRAINTS = ("monotone_constraints", "interaction_constraints")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    task: Task | None  # None: as the label suggests
+    params: Mapping[str, Any]  # for XGBoost itself
+    rounds: int
+    metrics: Sequence[str | Callable[..., Any]]
+    objective: Callable[..., Any] | None
+    callbacks: Sequence[Any]
+    early_stopping_rounds: int | None
+    missing: float | None
+    feature_types: Sequence[str] | None
+    feature_weights: Any
+    threads: int | None
+    collective: Any  # an xgboost.collective.Config
+    base: Model | None
+
+    @classmethod
+    def of(cls, task: Task | None, given: Mapping[str, Any], base: Model | None = None) -> Recipe:
+        params = {name: value for name, value in given.items() if value is not None and name not in _IGNORED}
+        metrics = params.pop("eval_metric", [])
+        missing, weights = params.pop("missing", np.nan), params.pop("feature_weights", None)
+        if not isinstance(missing, numbers.Real):
+            raise InputError(f"missing is {missing!r}; it must be a number.")
+        threads = _count("n_jobs", params.pop("nthread", params.pop("n_jobs", 0)), least=-1)
+        objective = params.pop("objective") if callable(params.get("objective")) else None
+        if task is None and "objective" in params:
+            task = task_of(str(params["objective"]))
+        recipe = cls(
+            task=task,
+            rounds=_count("n_estimators", params.pop("n_estimators", 100), least=0),
+            metrics=list(metrics) if isinstance(metrics, list | tuple) else [metrics],
+            objective=objective,
+            callbacks=list(params.pop("callbacks", ())),
+            early_stopping_rounds=_count("early_stopping_rounds", params.pop("early_stopping_rounds", 0), 0)
+            or None,
+            missing=None if np.isnan(float(missing)) else float(missing),
+            feature_types=params.pop("feature_types", None),
+            feature_weights=None if weights is None else np.asarray(weights, np.float32),
+            threads=threads if threads > 0 else None,
+            collective=params.pop("coll_cfg", None) or xgboost.collective.Config(),
+            base=base,
+            params=params,
+        )
+        recipe._check()
+        return recipe
+
+    def _check(self) -> None:
+        params = self.params
+        if str(params.get("tree_method")).startswith("gpu_") or {"gpu_id", "predictor"} & params.keys():
+            raise InputError(
+                'XGBoost no longer has tree_method="gpu_hist", gpu_id or predictor. '
+                'Use tree_method="hist" with device="cuda".'
+            )
+        if not all(isinstance(callback, xgboost.callback.TrainingCallback) for callback in self.callbacks):
+            raise InputError("Each of callbacks must be an xgboost.callback.TrainingCallback.")
+        try:
+            pack((self.callbacks, self.metrics, self.objective))
+        except Exception as error:
+            raise InputError(
+                f"A callback, metric or objective can't be pickled for the workers: {error}"
+            ) from None
+        trial = {name: value for name, value in params.items() if name not in _CONSTRAINTS}
+        if str(trial.get("objective")).startswith("multi:"):
+            trial["num_class"] = 3
+        trial["eval_metric"] = [metric for metric in self.metrics if not callable(metric)]
+        if unknown := params.keys() - {"verbosity", "use_rmm", *_CONSTRAINTS, *_configured(trial)}:
+            known = {name for variant in _VARIANTS for name in _configured(variant)} | {
+                "n_estimators",
+                "eval_metric",
+            }
+            for name in sorted(unknown - known):
+                close = "".join(
+                    f" Did you mean {match!r}?" for match in difflib.get_close_matches(name, known, 1)
+                )
+                raise InputError(f"XGBoost has no parameter {name!r}.{close}")
+
+    @property
+    def max_bin(self) -> int:
+        return int(self.params.get("max_bin", 256))
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.params.get("device", "cpu") != "cpu"
+
+    @property
+    def binned(self) -> bool:
+        hist = self.params.get("tree_method", "hist") in ("hist", "auto") and "updater" not in self.params
+        return hist and self.params.get("booster") != "gblinear"
+
+    @property
+    def alone_because(self) -> str | None:
+        """The setting, if any, with which several ranks would give a wrong model or none."""
+        alone = {"objective": ["survival:cox"], "booster": ["gblinear"], "tree_method": ["exact"]}
+        if tuple(map(int, xgboost.__version__.split(".")[:2])) < (3, 5):
+            alone["objective"] += ["reg:absoluteerror", "reg:quantileerror"]
+        found = [
+            f"{name}={self.params[name]}" for name, values in alone.items() if self.params.get(name) in values
+        ]
+        found += [f"eval_metric={m}" for m in self.metrics if str(m).startswith(("cox-", "ams@"))]
+        return found[0] if found else None
+
+    def check_roles(self, roles: Sequence[str], what: str) -> None:
+        """Refuse data that lacks the columns that this kind of fit needs."""
+        if self.params.get("objective") == "survival:aft":
+            if not {"lower", "upper"} <= set(roles):
+                raise InputError(
+                    f"survival:aft needs both bounds for {what}: label_lower_bound and label_upper_bound "
+                    "(--lower-bound and --upper-bound)."
+                )
+        elif "label" not in roles:
+            raise InputError(f"There is no label for {what}. Pass y (--label).")
+        if self.task == "rank" and "group" not in roles:
+            raise InputError(f"A ranker needs the query of each row of {what}. Pass qid (--group).")
+
+    def settle(self, profile: Profile) -> tuple[Recipe, Schema]:
+        """Complete the parameters, now that the data is known."""
+        task = self.task or profile.natural_task()
+        profile.check_labels(task)
+        if self.base is None:
+            schema = profile.schema(task, self.missing, self.feature_types)
+        else:
+            schema = replace(self.base.schema, missing=self.missing)
+            if schema.task != task:
+                raise InputError(f"xgb_model was trained to {schema.task}, but this fit is to {task}.")
+            profile.check_against(schema, "the data")
+        params = {"objective": _OBJECTIVES[task], **self.params}
+        if task == "classify":
+            params.pop("num_class", None)
+            if len(schema.classes) > 2:
+                softmax = params["objective"] == "multi:softmax"
+                params |= {
+                    "objective": "multi:softmax" if softmax else "multi:softprob",
+                    "num_class": len(schema.classes),
+                }
+            elif params["objective"].startswith("multi:"):
+                params["objective"] = "binary:logistic"
+        if params.keys() & set(_CONSTRAINTS):
+            _configured(params, schema)
+        return replace(self, task=task, params=params), schema
+
+
+def _count(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise InputError(f"{name} is {value!r}; it must be a whole number, {least} or more.")
+    return int(value)
+
+
+def _configured(params: Mapping[str, Any], schema: Schema | None = None) -> set[str]:
+    """Have XGBoost check parameters on a made-up row. Returns the names that it then knows."""
+    quiet = {"device": "cpu", "nthread": 1, "validate_parameters": False, "verbosity": 0}
+    width, names = (len(schema.features), schema.xgboost_names) if schema else (1, None)
+    try:
+        with xgboost.config_context(verbosity=0):
+            row = xgboost.DMatrix(np.zeros((1, width)), feature_names=names, nthread=1)
+            config = json.loads(xgboost.Booster({**params, **quiet}, [row]).save_config())
+    except (ValueError, TypeError, AttributeError) as error:
+        reason = (
+            re.sub(r"^\[[\d:]+\] \S+: ", "", str(error).split("\nStack trace:")[0]).strip().split("\n")[0]
+        )
+        raise InputError(f"XGBoost refuses the parameters: {reason}") from None
+
+    def leaves(node: Any) -> set[str]:
+        if isinstance(node, list):
+            return set().union(*map(leaves, node))
+        if not isinstance(node, dict):
+            return set()
+        return {name for name, value in node.items() if isinstance(value, str)} | leaves(list(node.values()))
+
+    return leaves(config) - {"name"} | {"objective"}

@@ -1,0 +1,79 @@
+"""Running dtrain's part on each partition or file that the workers compute or read themselves."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from operator import getitem
+from typing import Any
+
+import distributed
+from dask.task_spec import DataNode, Task, TaskRef
+
+from dtrain import hooks
+from dtrain.client.call import Call
+from dtrain.client.collections import Partitions
+from dtrain.client.link import Link
+from dtrain.client.sources import WorkerFiles
+from dtrain.data.encode import Source
+from dtrain.errors import DtrainError, InputError
+from dtrain.wire import pack
+from dtrain.worker import partitions
+from dtrain.worker.session import Session
+
+
+class Work:
+    """The pieces of an input, as arguments for one Dask task each."""
+
+    def __init__(self, call: Call, links: Sequence[Link], source: Partitions | WorkerFiles) -> None:
+        self._call, self._links = call, links
+        self._graph: dict[Any, Any] = {}
+        self.notes: list[str] = []
+        self.open_source: Callable[..., Source]
+        if isinstance(source, Partitions):
+            self._graph, keys = source.graph(call)
+            self._arguments: list[Sequence[Any]] = [(n, *map(TaskRef, parts)) for n, parts in enumerate(keys)]
+            self.open_source = partial(partitions.tables, list(source.columns), source.named)
+        else:
+            self._arguments = [()]
+            listing = self.submit(dict.fromkeys(links, partial(partitions.find_files, source.options)))
+            files, self.notes = next(self.results(listing))
+            self._arguments = [(DataNode(None, pack(file)),) for file in files]
+            self.open_source = partial(partitions.one_file, source.options, source.roles)
+
+    def submit(
+        self, functions: Mapping[Link, Callable[..., Any]], parts: int = 0
+    ) -> list[distributed.Future]:
+        """Run a worker's function on each piece. With `parts`, each item of a result has its own future."""
+        call = self._call
+        call.results(call.request(link, Session.lend, pack(function)) for link, function in functions.items())
+        token = f"{call.id[:24]}{len(call.futures):08x}"
+        function, graph, keys = hooks.task_function(call.id), dict(self._graph), []
+        for number, arguments in enumerate(self._arguments):
+            key = (f"dtrain-partition-{token}", number)
+            graph[key] = Task(key, function, *arguments)
+            items = [(f"dtrain-result-{token}", item, number) for item in range(parts)]
+            graph |= {item: Task(item, getitem, TaskRef(key), item[1]) for item in items}
+            keys += items or [key]
+        addresses = [link.address for link in self._links]
+        futures: list[distributed.Future] = call.cluster.client.get(
+            graph, keys, workers=addresses, sync=False
+        )
+        call.futures += futures
+        return futures
+
+    def results(self, futures: Sequence[distributed.Future]) -> Iterator[Any]:
+        """Fetch small results in order, straight from the workers."""
+        call = self._call
+        fetches = [
+            call.dask(partial(call.cluster.client.gather, future, direct=True, asynchronous=True))
+            for future in futures
+        ]
+        for number in range(len(fetches)):
+            try:
+                yield call.dask_result(fetches.pop(0), tasks=True)
+            except DtrainError:
+                raise
+            except Exception as error:
+                raise InputError(f"Computing the input on the workers failed: {error!r}") from error
+            call.recorder.display.advance((number + 1) / len(futures), "")

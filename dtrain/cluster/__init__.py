@@ -1,0 +1,1 @@
+"""Starting, stopping and checking clusters of real processes."""

@@ -1,0 +1,1 @@
+"""Sources to batches, and batches to features and bins."""

@@ -1,0 +1,68 @@
+"""Dividing rows: into slots, with query groups kept whole, and into folds."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+
+import numpy as np
+
+from dtrain.data.batch import Array, Batch, rebatch
+from dtrain.data.bins import mix
+from dtrain.messages import Slot
+from dtrain.wire import Blob, pack
+
+# Fixed, so that a bucket holds the same rows on any cluster. It is also the most ranks a ranker uses.
+BUCKETS = 64
+
+
+def cut(pieces: Iterable[Batch], *, may_stay_whole: bool) -> Iterator[tuple[Slot, Blob]]:
+    """Make pieces ready to store, each with a slot that lacks only its shard and offset."""
+    batches, start = rebatch(pieces), 0
+    ahead = list(islice(batches, 2))
+    whole = may_stay_whole and len(ahead) == 1  # on one rank, its groups are together anyway
+    for batch in chain(iter(ahead), batches):
+        ahead = []
+        for bucket, part in [(None, batch)] if whole or "group" not in batch.roles else _by_group(batch):
+            blob = pack(part)
+            yield Slot("", 0, len(blob), part.rows, start, bucket), blob
+        start += batch.rows
+
+
+def _by_group(batch: Batch) -> Iterator[tuple[int, Batch]]:
+    """Split a batch into buckets. The role "row" remembers where in the batch each row was."""
+    buckets = mix(np.asarray(batch.roles["group"])) % BUCKETS
+    numbered = replace(batch, roles={**batch.roles, "row": np.arange(batch.rows, dtype=np.int32)})
+    order = np.argsort(buckets, kind="stable")
+    bounds = np.searchsorted(buckets[order], np.arange(BUCKETS + 1))
+    for bucket in np.flatnonzero(np.diff(bounds)).tolist():
+        yield bucket, numbered[order[bounds[bucket] : bounds[bucket + 1]]]
+
+
+@dataclass(frozen=True)
+class Fold:
+    """The rows whose lot falls in [low, high) or, if not `held_out`, all the others."""
+
+    low: float
+    high: float
+    held_out: bool
+    stratified: bool
+    seed: int = 0
+
+    def rows(self, start: int, rows: int, label: Array | None, group: Array | None) -> Array:
+        """Choose among the rows of the batch that begins at row `start` of its dataset."""
+        salt = mix(np.array([self.seed]))
+        if group is not None:
+            lots = mix(group.view(np.uint64) ^ salt) / 2.0**64
+        else:
+            # Each class's rows are spread evenly over [0, 1), in a shuffled order.
+            strata = label if self.stratified and label is not None and label.ndim == 1 else np.zeros(rows)
+            shuffle = mix(np.arange(start, start + rows, dtype=np.uint64) ^ salt)
+            order = np.lexsort((shuffle, strata))
+            _, firsts, counts = np.unique(strata[order], return_index=True, return_counts=True)
+            offsets = mix(shuffle[order[firsts]]) / 2.0**64
+            lots = np.empty(rows)
+            lots[order] = (np.arange(rows) - np.repeat(firsts - offsets, counts)) / np.repeat(counts, counts)
+        lots = np.minimum(lots, np.nextafter(1, 0))
+        return np.flatnonzero(((self.low <= lots) & (lots < self.high)) == self.held_out)

@@ -1,0 +1,1 @@
+"""Decisions about limits, as pure functions of measurements."""

@@ -1,0 +1,51 @@
+"""How much memory a rank will need. `benchmarks/estimate.py` checks these figures against real peaks."""
+
+from dataclasses import dataclass
+
+_MIB = 1 << 20
+RANK_BYTES = 80 * _MIB  # Python, NumPy, Arrow and XGBoost, at the least
+_WORKING_BYTES = 60 * _MIB  # the rest of those, and the batch in hand
+_HISTOGRAM_BYTES_A_BIN = 16
+
+
+@dataclass(frozen=True)
+class Load:
+    """One rank's share of a fit."""
+
+    rows: int
+    features: int
+    density: float  # the share of cells that aren't missing
+    outputs: int  # classes or targets
+    bins: int  # of all features together
+    widest_bins: int  # of any one feature
+    nodes: int  # in one tree, at most
+    eval_rows: int = 0
+    binned: bool = True
+
+
+@dataclass(frozen=True)
+class Estimate:
+    least_bytes: int  # what the fit certainly needs, even with its matrix on disk
+    on_disk_bytes: int  # the likely peak with the matrix on disk
+    peak_bytes: int  # the likely peak with it in memory
+    matrix_bytes: int
+    histogram_bytes: int
+
+
+def estimate(load: Load) -> Estimate:
+    cells, eval_cells = (rows * load.features * load.density for rows in (load.rows, load.eval_rows))
+    if load.density < 1:
+        matrix = 4 * cells + min(load.rows * load.features * 1.125, 10 * cells) * (
+            2 if load.widest_bins > 256 else 1
+        )
+    else:
+        matrix = cells * (4 if load.widest_bins > 256 else 2)  # by row, and again by column
+    matrix += 8 * load.rows
+    raw = 0.0 if load.binned else 8 * cells
+    # Each row has a label and a place in the tree, and for each output a margin and two gradients.
+    certain = load.rows * (12 + 12 * load.outputs) + 8 * eval_cells + raw
+    likely = certain + load.rows * (20 + (8 if load.outputs > 1 else 0)) + 4 * eval_cells + 2 * raw
+    likely += load.eval_rows * (24 + 12 * load.outputs)
+    histograms = int(load.nodes * load.bins * _HISTOGRAM_BYTES_A_BIN)
+    rest = int(RANK_BYTES + _WORKING_BYTES + likely + histograms)
+    return Estimate(int(RANK_BYTES + certain), rest, rest + int(matrix), int(matrix), histograms)

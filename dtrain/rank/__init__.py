@@ -1,0 +1,1 @@
+"""Runs in the rank, the worker's child process: matrices, boosting and prediction."""

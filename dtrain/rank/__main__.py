@@ -1,0 +1,78 @@
+"""The rank process: runs its worker's jobs, one at a time, until it is killed."""
+
+import faulthandler
+import gc
+import os
+import pkgutil
+import signal
+import socket
+import sys
+import traceback
+from contextlib import suppress
+from pathlib import Path
+
+from dtrain.errors import InputError
+from dtrain.messages import Failure, Order, Reply, Tidy
+from dtrain.orphans import die_with_parent
+from dtrain.rank.channel import Channel
+from dtrain.wire import pack, unpack
+
+_OUT_OF_MEMORY = ("bad_alloc", "bad_malloc", "Memory allocation error", "Cannot allocate memory")
+_COLLECTIVE = ("/collective/", "Allreduce failed", "Allgather failed", "Broadcast failed")
+
+
+def main(cache_folder: Path, worker_pid: int, messages: int, descriptors: int) -> None:
+    faulthandler.enable()
+    die_with_parent()  # even if frozen, or deep in native code
+    with suppress(OSError):  # if the host runs out of memory, the kernel should take this process
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    channel = Channel(socket.socket(fileno=messages), worker_pid)
+    files = socket.socket(fileno=descriptors)
+
+    import scipy.sparse  # noqa: F401  XGBoost would import it in the first job
+
+    from dtrain.rank import boost, matrix, score  # noqa: F401
+    from dtrain.rank.state import Rank
+
+    rank = Rank(channel, cache_folder)
+    gc.freeze()
+    channel.send(Reply(0, None))
+    while True:
+        order: Order | Tidy = unpack(channel.receive())
+        if isinstance(order, Tidy):
+            holds = rank.tidy(order.live)
+            channel.send(Reply(0, holds))
+            continue
+        rank.descriptors = {key: socket.recv_fds(files, 1, 1)[1][0] for key in order.shards}
+        try:
+            with channel.working():
+                name, args = unpack(channel.receive())
+                result = pack(pkgutil.resolve_name(name)(rank, *args))
+        except BaseException as error:
+            # Tell first, and hold the communicator open, so that no peer's error can arrive sooner.
+            channel.send(_failure(error))
+            signal.pause()
+            raise
+        for descriptor in rank.descriptors.values():
+            os.close(descriptor)
+        sys.stdout.flush()
+        channel.send(Reply(0, result))
+        del args, result
+
+
+def _failure(error: BaseException) -> Failure:
+    text = str(error).split("\nStack trace:")[0].strip()
+    if isinstance(error, MemoryError) or any(sign in text for sign in _OUT_OF_MEMORY):
+        return Failure("memory", "an allocation was refused", text)
+    if "No space left on device" in text or "Disk quota exceeded" in text:
+        return Failure("disk", "No space left on device", text)
+    if isinstance(error, InputError):
+        return Failure("input", text)
+    kind = (
+        "peer" if type(error).__name__ == "XGBoostError" and any(s in text for s in _COLLECTIVE) else "raised"
+    )
+    return Failure(kind, f"{type(error).__name__}: {text}", "".join(traceback.format_exception(error)))  # type: ignore[arg-type]
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), *map(int, sys.argv[2:]))

@@ -1,0 +1,179 @@
+"""Jobs that turn a rank's rows into XGBoost's matrices."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import psutil
+import pyarrow as pa
+import xgboost
+import xxhash
+
+from dtrain.data import bins
+from dtrain.data.batch import Array, Matrix, is_sparse, stack
+from dtrain.data.schema import Schema
+from dtrain.rank.state import Block, Cached, Census, Rank, View, return_memory
+
+# XGBoost bins Arrow's columns quickest, but its Python code pays for each column of each batch.
+_MOST_ARROW_COLUMNS = 200
+_FIELDS = {
+    "label": "label",
+    "weight": "weight",
+    "margin": "base_margin",
+    "lower": "label_lower_bound",
+    "upper": "label_upper_bound",
+}
+
+
+def begin(rank: Rank, keys: Sequence[str], view: View, spare_bytes: int) -> tuple[list[str], Census]:
+    """Count the training rows, whose key is the first, and say which of a fit's matrices are built.
+
+    Other fits' matrices stay only if the whole rank is smaller than `spare_bytes`.
+    """
+    if psutil.Process().memory_info().rss > spare_bytes and not rank.matrices.keys() <= set(keys):
+        rank.matrices = {key: cached for key, cached in rank.matrices.items() if key in keys}
+        return_memory()
+    if keys[0] not in rank.censuses:
+        rank.censuses[keys[0]] = _census(rank, view)
+    return [key for key in keys if key in rank.matrices], rank.censuses[keys[0]]
+
+
+def _census(rank: Rank, view: View) -> Census:
+    rows = blocks = digest = 0
+    totals = np.zeros((2, len(view.schema.features)))
+    for block in rank.blocks(view):
+        rows, blocks = rows + block.x.shape[0], blocks + 1
+        totals += bins.totals(block.x, block.roles.get("weight"))
+        parts = [block.x.data, block.x.indices, block.x.indptr] if is_sparse(block.x) else [block.x.T]
+        hashed = xxhash.xxh3_64(seed=block.seed)
+        for part in [*parts, *(block.roles[role] for role in sorted(block.roles))]:
+            hashed.update(np.ascontiguousarray(part).data)
+        digest += hashed.intdigest()
+    return Census(rows, blocks, totals, digest % 2**64)
+
+
+def summarise(rank: Rank, view: View, steps: Array, max_bin: int) -> bins.Summary:
+    parts: list[bins.Summary] = []
+    for block in rank.blocks(view):
+        parts.append(bins.Summary.of(block.x, block.roles.get("weight"), steps, max_bin, block.seed))
+        if len(parts) == 32:
+            parts = [bins.Summary.merge(parts, max_bin)]
+    return bins.Summary.merge(parts, max_bin)
+
+
+def build_binned(
+    rank: Rank, key: str, view: View, cuts: Matrix, max_bin: int, threads: int, on_disk: bool
+) -> None:
+    """Bin the rows against the common cuts. No communicator is open, so no rank waits for another."""
+    schema = view.schema
+    common: dict[str, Any] = {"max_bin": max_bin, "nthread": threads, "enable_categorical": True}
+    reference = xgboost.QuantileDMatrix(cuts, feature_types=schema.xgboost_types, **common)
+    feeder = _Feeder(lambda: rank.blocks(view), schema, rank.cache_prefix(key) if on_disk else None)
+    matrix = (xgboost.ExtMemQuantileDMatrix if on_disk else xgboost.QuantileDMatrix)(
+        feeder, ref=reference, **common
+    )
+    _keep(rank, key, view, matrix, feeder.take_roles())
+
+
+def build_raw(rank: Rank, key: str, view: View, like: Mapping[str, int], named: bool, threads: int) -> None:
+    """Keep the values as they are: for evaluation, which bins would falsify, and for other tree methods.
+
+    `like` gives the width of each role, for a rank that must make up a row.
+    """
+    schema = view.schema
+    blocks = list(rank.blocks(view)) or [_padding(schema, like)]
+    roles = _joined([block.roles for block in blocks])
+    x = stack([block.x for block in blocks])
+    del blocks
+    data = _named(x, schema) if named and schema.categories else x
+    matrix = xgboost.DMatrix(
+        data, feature_types=schema.xgboost_types, nthread=threads, enable_categorical=True
+    )
+    _keep(rank, key, view, matrix, roles)
+
+
+def _padding(schema: Schema, like: Mapping[str, int]) -> Block:
+    """XGBoost's metrics need a row on every rank, so one of weight zero stands in."""
+    roles = {role: np.ones((1, width) if width > 1 else 1, np.float32) for role, width in like.items()}
+    roles["weight"] = np.zeros(1, np.float32)
+    return Block(0, np.full((1, len(schema.features)), np.nan, np.float32), roles)
+
+
+def _keep(rank: Rank, key: str, view: View, matrix: xgboost.DMatrix, roles: dict[str, Array]) -> None:
+    if view.schema.task == "rank":
+        groups = roles["group"]
+        firsts = np.flatnonzero(np.concatenate([[True], groups[1:] != groups[:-1]]))
+        matrix.set_info(group=np.diff(firsts, append=len(groups)))
+        if "weight" in roles:
+            roles["weight"] = roles["weight"][firsts]  # XGBoost weighs whole groups
+    fields: dict[str, Any] = {field: roles[role] for role, field in _FIELDS.items() if role in roles}
+    matrix.set_info(**fields)
+    matrix.feature_names = view.schema.xgboost_names
+    matrix.feature_types = view.schema.xgboost_types
+    rank.matrices[key] = Cached(frozenset(view.shards), matrix)
+
+
+def _joined(parts: Iterable[Mapping[str, Array]]) -> dict[str, Array]:
+    first, *rest = parts
+    return {role: np.concatenate([first[role], *(part[role] for part in rest)]) for role in first}
+
+
+class _Feeder(xgboost.DataIter):
+    """XGBoost goes through the blocks three times. Labels and the like are noted in the first."""
+
+    def __init__(
+        self, blocks: Callable[[], Iterator[Block]], schema: Schema, cache_prefix: str | None
+    ) -> None:
+        super().__init__(cache_prefix, release_data=True, on_host=False)
+        self._blocks, self._schema, self._types = blocks, schema, schema.xgboost_types
+        self._pass: Iterator[Block] | None = None
+        self._roles: list[dict[str, Array]] = []
+        self._noting = True
+
+    def reset(self) -> None:
+        self._pass = None
+        if self._noting:
+            self._roles.clear()
+
+    def next(self, input_data: Callable[..., None]) -> bool:
+        self._pass = self._pass or self._blocks()
+        if (block := next(self._pass, None)) is None:
+            self._noting = False
+            return False
+        if self._noting:
+            # Copies, or each would keep its whole batch in memory.
+            self._roles.append({role: column.copy() for role, column in block.roles.items()})
+        x = block.x
+        as_table = not is_sparse(x) and (self._schema.categories or x.shape[1] <= _MOST_ARROW_COLUMNS)
+        input_data(data=_named(x, self._schema) if as_table else x, feature_types=self._types)
+        return True
+
+    def take_roles(self) -> dict[str, Array]:
+        parts, self._roles = self._roles, []
+        return _joined(parts)
+
+
+def _named(x: Array, schema: Schema) -> Any:
+    """A table with the categories' names, which XGBoost stores in the model to recode any frame by."""
+    columns = {}
+    as_pandas = any("int" in known.dtype for known in schema.categories.values())
+    for position, (name, values) in enumerate(zip(schema.features, x.T, strict=True)):
+        known = schema.categories.get(name)
+        if known is None:
+            buffer = pa.py_buffer(np.ascontiguousarray(values))
+            column = values if as_pandas else pa.Array.from_buffers(pa.float32(), len(values), [None, buffer])
+        else:
+            codes = np.nan_to_num(values, nan=-1).astype(np.int32)
+            if as_pandas:  # XGBoost takes integer names only from pandas
+                import pandas as pd
+
+                names = known.array.cast(known.dtype) if "int" in known.dtype else known.array
+                column = pd.Categorical.from_codes(codes, names.to_numpy(zero_copy_only=False))
+            else:
+                column = pa.DictionaryArray.from_arrays(codes, known.array, mask=codes < 0, safe=False)
+        columns[f"f{position}"] = column
+    if as_pandas:
+        return pd.DataFrame(columns, copy=False)
+    return pa.Table.from_arrays(list(columns.values()), list(columns))

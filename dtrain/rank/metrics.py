@@ -1,0 +1,126 @@
+"""Metrics over all ranks' rows, where XGBoost would only average each rank's own figure."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import xgboost
+from xgboost import collective
+
+from dtrain.data.batch import Array
+
+POOLED = ("auc", "aucpr")
+# With up to this many positives both areas are exact. With more, they are off by about its inverse.
+_MOST_THRESHOLDS = 1 << 18
+
+
+def total(values: Array) -> Array:
+    if not collective.is_distributed() or not values.size:
+        return values
+    return collective.allreduce(values, collective.Op.SUM).reshape(values.shape)
+
+
+def gather(values: Array) -> Array:
+    """Every rank's rows, in rank order, on every rank."""
+    lengths = np.zeros(collective.get_world_size(), np.int64)
+    lengths[collective.get_rank()] = len(values)
+    lengths = total(lengths)
+    everything = np.zeros((lengths.sum(), *values.shape[1:]), values.dtype)
+    start = lengths[: collective.get_rank()].sum()
+    everything[start : start + len(values)] = values
+    return total(everything)
+
+
+def area(name: str, scores: Array, positive: Array, weight: Array | None) -> tuple[float, float]:
+    """ROC AUC or average precision as scikit-learn defines them, and the positives' weight."""
+    hits, hit_mass = _cumulative(scores, positive, weight)
+    misses, miss_mass = _cumulative(scores, ~positive, weight)
+    count, hit_total, miss_total = total(np.array([len(hits), hit_mass[-1], miss_mass[-1]], np.float64))
+    if not hit_total or (name == "auc" and not miss_total):
+        return float("nan"), hit_total
+    chosen = hits
+    if count > _MOST_THRESHOLDS:
+        marks = np.arange(0, hit_mass[-1], hit_total / _MOST_THRESHOLDS)
+        chosen = hits[np.searchsorted(hit_mass, marks, side="right") - 1]
+    thresholds = np.unique(gather(chosen))
+
+    def below(values: Array, mass: Array) -> Array:
+        """The weight under each threshold and up to it, in turn."""
+        places = [np.searchsorted(values, thresholds, "left"), np.searchsorted(values, thresholds, "right")]
+        return np.concatenate([[0], mass[np.column_stack(places).ravel()], mass[-1:]])
+
+    hit_below, miss_below = total(np.array([below(hits, hit_mass), below(misses, miss_mass)]))
+    gained = np.diff(hit_below)
+    if name == "auc":
+        return float(
+            (gained * (miss_below[:-1] + miss_below[1:])).sum() / (2 * hit_total * miss_total)
+        ), hit_total
+    found, wrong = hit_total - hit_below[:-1], miss_total - miss_below[:-1]
+    some = gained > 0
+    return float((gained[some] * found[some] / (found + wrong)[some]).sum() / hit_total), hit_total
+
+
+def _cumulative(scores: Array, chosen: Array, weight: Array | None) -> tuple[Array, Array]:
+    scores = scores[chosen]
+    if weight is None:
+        return np.sort(scores), np.arange(len(scores) + 1, dtype=np.float64)
+    order = np.argsort(scores)
+    return scores[order], np.concatenate([[0], np.cumsum(weight[chosen][order], dtype=np.float64)])
+
+
+class Evaluation:
+    """One evaluation set on one rank. Every rank must make the same calls in the same order."""
+
+    def __init__(self, matrix: xgboost.DMatrix, *, grouped: bool) -> None:
+        self.matrix, self._grouped = matrix, grouped
+
+    @cached_property
+    def _label(self) -> Array:
+        label = self.matrix.get_label().reshape(self.matrix.num_row(), -1)
+        return label[:, 0] if label.shape[1] == 1 else label
+
+    @cached_property
+    def _weight(self) -> Array | None:
+        weight = self.matrix.get_weight()
+        return weight if weight.size else None
+
+    def pooled(self, name: str, scores: Array) -> float:
+        label, weight = self._label, self._weight
+        if scores.ndim == 1:
+            return area(name, scores, label > 0.5, weight)[0]
+        if label.ndim == 2:
+            return float(
+                np.mean([area(name, s, y > 0.5, weight)[0] for s, y in zip(scores.T, label.T, strict=True)])
+            )
+        # Each class against the rest, weighted by its share, as in XGBoost.
+        areas, shares = np.array([area(name, s, label == k, weight) for k, s in enumerate(scores.T)]).T
+        return float(np.average(areas[shares > 0], weights=shares[shares > 0]))
+
+    @cached_property
+    def _everyone(self) -> tuple[int, Array, Array | None, Array]:
+        """This rank's number of real rows, and all ranks' labels, weights and group sizes."""
+        weight = self._weight
+        padding = self.matrix.num_row() == 1 and weight is not None and not weight[0]
+        rows = 0 if padding else self.matrix.num_row()
+        weights = gather(np.empty(0, np.float32) if padding or weight is None else weight)
+        sizes = gather(np.diff(self.matrix.get_uint_info("group_ptr"))[:rows].astype(np.int64))
+        return rows, gather(self._label[:rows]), weights if weights.size else None, sizes
+
+    def prepare_custom(self, scores: Array) -> Callable[[Callable[..., Any]], float]:
+        """Gather all the rows, and return what applies a metric in scikit-learn's style to them."""
+        rows, label, weight, sizes = self._everyone
+        scores = gather(scores[:rows])
+
+        def by_group(metric: Callable[..., Any]) -> float:
+            pairs = zip(*(np.split(values, np.cumsum(sizes)[:-1]) for values in (label, scores)), strict=True)
+            return float(np.average([metric(y, s) if len(y) > 1 else 1.0 for y, s in pairs], weights=weight))
+
+        def by_row(metric: Callable[..., Any]) -> float:
+            return float(
+                metric(label, scores) if weight is None else metric(label, scores, sample_weight=weight)
+            )
+
+        return by_group if self._grouped else by_row

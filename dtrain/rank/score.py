@@ -1,0 +1,36 @@
+"""Jobs that predict. They read raw values, never a binned matrix, which is wrong outside its range."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from dtrain.data.batch import Batch
+from dtrain.data.output import Output, Scores
+from dtrain.data.split import Fold
+from dtrain.messages import Slot
+from dtrain.rank.model import Model
+from dtrain.rank.state import Rank, held_rows
+
+
+def load(rank: Rank, model: Model, threads: int) -> None:
+    model.booster.set_param({"nthread": threads})
+    rank.model = model
+
+
+def score(rank: Rank, batch: Batch, outputs: Sequence[Output]) -> list[Scores]:
+    assert rank.model is not None
+    return rank.model.scores(batch, outputs)
+
+
+def score_slot(rank: Rank, slot: Slot, output: Output, fold: Fold | None) -> Scores:
+    assert rank.model is not None
+    batch = rank.read(slot)
+    rows = None if slot.bucket is None else np.asarray(batch.roles["row"])
+    if fold is not None:
+        held = held_rows(batch, slot.start, fold, rank.model.schema)
+        batch, rows = batch[held], held if rows is None else rows[held]
+    scores = score(rank, batch, [output])[0] if batch.rows else Scores(rank.model.blank(output), Counter())
+    return Scores(scores.values, scores.unseen, rows)

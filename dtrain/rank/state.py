@@ -1,0 +1,126 @@
+"""What a rank keeps between jobs, and how it reads its shards."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from dtrain.data import prepare
+from dtrain.data.batch import Array, Batch, Matrix, concat
+from dtrain.data.schema import Schema
+from dtrain.data.split import Fold
+from dtrain.messages import Slot
+from dtrain.rank.channel import Channel
+from dtrain.wire import read_blob, unpack
+
+if TYPE_CHECKING:
+    import xgboost
+
+    from dtrain.rank.model import Model
+
+
+@dataclass(frozen=True)
+class View:
+    """One rank's rows of a dataset, as one model sees them."""
+
+    slots: Sequence[Slot]
+    schema: Schema
+    fold: Fold | None = None
+
+    @property
+    def shards(self) -> list[str]:
+        return sorted({slot.shard for slot in self.slots})
+
+
+@dataclass(frozen=True)
+class Block:
+    seed: int  # the same wherever the block is
+    x: Matrix
+    roles: dict[str, Array]
+
+
+@dataclass(frozen=True)
+class Census:
+    """The first pass over a rank's training rows."""
+
+    rows: int
+    blocks: int
+    totals: Array
+    digest: int  # ranks' digests add up, modulo 2**64, to the same number for any division of the rows
+
+
+@dataclass(frozen=True)
+class Cached:
+    shards: frozenset[str]
+    matrix: xgboost.DMatrix
+
+
+class Rank:
+    def __init__(self, channel: Channel, cache_folder: Path) -> None:
+        self.channel = channel
+        self._cache_folder = cache_folder
+        self.descriptors: dict[str, int] = {}
+        self.matrices: dict[str, Cached] = {}
+        self.censuses: dict[str, Census] = {}
+        self.model: Model | None = None
+        self.tracker: xgboost.RabitTracker | None = None
+
+    def tidy(self, live: frozenset[str]) -> frozenset[str]:
+        self.model = None
+        self.matrices = {
+            key: kept for key, kept in self.matrices.items() if kept.shards and kept.shards <= live
+        }
+        self.censuses = {key: census for key, census in self.censuses.items() if key in self.matrices}
+        return_memory()
+        return frozenset().union(*(cached.shards for cached in self.matrices.values()))
+
+    def cache_prefix(self, key: str) -> str:
+        """Where XGBoost may keep a matrix on disk. The worker removes the folder when this process ends."""
+        self._cache_folder.mkdir(mode=0o700, exist_ok=True)
+        return str(self._cache_folder / key)
+
+    def read(self, slot: Slot) -> Batch:
+        self.channel.steps += 1
+        batch: Batch = unpack(read_blob(self.descriptors[slot.shard], slot.offset, slot.size))
+        return batch
+
+    def blocks(self, view: View) -> Iterator[Block]:
+        """A block is a batch or, for a ranker, a bucket of whole groups in order."""
+        schema = view.schema
+        slots = sorted(view.slots, key=lambda slot: (slot.bucket or 0, slot.start))
+        for seed, members in groupby(slots, lambda slot: slot.start if slot.bucket is None else slot.bucket):
+            batch = concat([self.read(slot) for slot in members])
+            if view.fold is not None:
+                batch = batch[held_rows(batch, seed, view.fold, schema)]
+            if schema.task == "rank":
+                batch = batch[np.argsort(np.asarray(batch.roles["group"]), kind="stable")]
+            if batch.rows:
+                roles = {
+                    role: prepare.labels(column, schema) if role == "label" else np.asarray(column)
+                    for role, column in batch.roles.items()
+                }
+                yield Block(seed, prepare.features(batch, schema), roles)
+
+
+def held_rows(batch: Batch, start: int, fold: Fold, schema: Schema) -> Array:
+    label, group = batch.roles.get("label"), batch.roles.get("group")
+    return fold.rows(
+        start,
+        batch.rows,
+        None if label is None else prepare.labels(label, schema),
+        None if group is None else np.asarray(group),
+    )
+
+
+def return_memory() -> None:
+    gc.collect()
+    with suppress(AttributeError):  # only glibc has it, or needs it
+        ctypes.CDLL(None).malloc_trim(0)

@@ -1,0 +1,1 @@
+"""What a fit recorded, and its forms for people and programs."""

@@ -1,0 +1,93 @@
+"""Fills in a report while a call runs, and keeps whoever is watching informed."""
+
+from __future__ import annotations
+
+import logging
+import time
+
+from dtrain.report.records import FitReport, Memory, Round
+from dtrain.version import versions
+
+logger = logging.getLogger("dtrain")
+
+_MOST_SAMPLES = 1000
+
+
+class Display:
+    """Shows a call as it goes. This one only logs."""
+
+    def phase(self, name: str, total: float | None) -> None:
+        logger.debug("Phase %s", name)
+
+    def advance(self, done: float | None, text: str) -> None:
+        pass
+
+    def note(self, text: str) -> None:
+        logger.warning("%s", text)
+
+    def decided(self, report: FitReport) -> None:
+        """The task, rows and features are now known."""
+
+    def close(self) -> None:
+        pass
+
+
+class Recorder:
+    def __init__(self, display: Display | None = None) -> None:
+        self.report = FitReport(versions=versions())
+        self.display = display or Display()
+        self.phase = "queue"
+        self.rss_bytes: dict[str, int] = {}
+        self._began = self._phase_began = time.perf_counter()
+        self._sample_every_seconds = 0.05
+
+    @property
+    def elapsed_seconds(self) -> float:
+        return time.perf_counter() - self._began
+
+    def enter(self, phase: str, total: float | None = None) -> None:
+        """End one phase and begin the next at the same instant, so that they add up to the whole."""
+        self._account()
+        self.phase = phase
+        self.display.phase(phase, total)
+
+    def _account(self) -> None:
+        now, phases = time.perf_counter(), self.report.phases
+        phases[self.phase] = phases.get(self.phase, 0) + now - self._phase_began
+        self._phase_began, self.report.seconds = now, now - self._began
+
+    def note(self, text: str) -> None:
+        if text not in self.report.notes:
+            self.report.notes.append(text)
+            self.display.note(text)
+
+    def sample(self, rss_bytes: dict[str, int]) -> None:
+        report, self.rss_bytes = self.report, rss_bytes
+        for process, rss in rss_bytes.items():
+            report.peak_rss_bytes[process] = max(rss, report.peak_rss_bytes.get(process, 0))
+        now = self.elapsed_seconds
+        if not report.memory or now - report.memory[-1].at_seconds >= self._sample_every_seconds:
+            report.memory.append(Memory(now, rss_bytes))
+        if len(report.memory) > _MOST_SAMPLES:
+            del report.memory[1::2]
+            self._sample_every_seconds = 2 * now / _MOST_SAMPLES
+
+    def round(self, done: Round) -> None:
+        self.report.rounds.append(done)
+        self.display.advance(done.index + 1, describe_metrics(done))
+
+    def finish(self, error: BaseException | None) -> FitReport:
+        self.display.close()
+        self._account()
+        self.report.status = "ok" if error is None else type(error).__name__
+        self.report.message = "" if error is None else str(error)
+        return self.report
+
+
+def describe_metrics(done: Round) -> str:
+    several = len(done.metrics) > 1
+    return "  ".join(
+        f"{f'{name} ' * several}{metric} {value:.5g}"
+        for name, scores in done.metrics.items()
+        for metric, value in scores.items()
+    )

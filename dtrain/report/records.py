@@ -1,0 +1,137 @@
+"""What a fit records. Processes are named "client", "scheduler", "worker NAME" and "rank NAME"."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+PHASES = ("queue", "place", "matrix", "boost", "release")
+
+
+@dataclass(frozen=True)
+class Round:
+    index: int
+    seconds: float
+    metrics: dict[str, dict[str, float]]  # by evaluation set, then by metric
+    rss_bytes: dict[str, int]  # by process
+
+
+@dataclass(frozen=True)
+class Memory:
+    at_seconds: float
+    rss_bytes: dict[str, int]
+
+
+@dataclass(frozen=True)
+class WorkerShare:
+    name: str
+    address: str
+    rows: int
+    threads: int
+    budget_bytes: int
+    estimate_bytes: int  # of its rank's peak
+
+
+@dataclass(frozen=True)
+class Recovery:
+    at_seconds: float
+    error: str
+    message: str
+    from_round: int
+
+
+@dataclass
+class Report:
+    status: str = "running"  # then "ok", or the name of the error's class
+    message: str = ""
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as strict JSON's types."""
+        return {key: jsonable(value) for key, value in asdict(self).items()}
+
+
+@dataclass
+class FitReport(Report):
+    task: str | None = None
+    rows: int = 0
+    features: dict[str, str] = field(default_factory=dict)
+    classes: list[Any] = field(default_factory=list)
+    params: dict[str, Any] = field(default_factory=dict)
+    workers: list[WorkerShare] = field(default_factory=list)
+    workers_left_out: dict[str, str] = field(default_factory=dict)  # the reason, by name
+    matrix: str | None = None  # "built", "cached" or "on disk"
+    seconds: float = 0
+    phases: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PHASES, 0.0))
+    rounds: list[Round] = field(default_factory=list)
+    best_round: int | None = None
+    memory: list[Memory] = field(default_factory=list)
+    peak_rss_bytes: dict[str, int] = field(default_factory=dict)
+    recoveries: list[Recovery] = field(default_factory=list)
+    residue: list[str] = field(default_factory=list)  # keys that the cluster still held at the end
+    notes: list[str] = field(default_factory=list)
+    versions: dict[str, str] = field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        return (
+            f"<FitReport {self.status}: {self.rows:,} rows on {len(self.workers)} workers, "
+            f"{len(self.rounds)} rounds, {self.seconds:.2f} s>"
+        )
+
+
+@dataclass(frozen=True)
+class Usage:
+    pid: int
+    rss_bytes: int
+    threads: int
+    descriptors: int
+
+
+@dataclass(frozen=True)
+class Iteration:
+    index: int
+    seconds: float
+    outcome: str  # "ok", or the name of the error's class
+    metric: float | None
+    fault: str | None
+    processes: dict[str, Usage]
+
+
+@dataclass(frozen=True)
+class Growth:
+    """One process's slopes after warm-up, each per fit."""
+
+    process: str
+    first_rss_bytes: int
+    last_rss_bytes: int
+    rss_bytes: float
+    threads: float
+    descriptors: float
+    leaks: list[str]  # which of the three, in words
+
+
+@dataclass
+class SoakReport(Report):
+    engine: str = "dtrain"
+    metric: str = ""
+    warm_up: int = 0
+    iterations: list[Iteration] = field(default_factory=list)
+    growth: list[Growth] = field(default_factory=list)
+    versions: dict[str, str] = field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        return f"<SoakReport {self.status}: {len(self.iterations)} iterations of {self.engine}>"
+
+
+def jsonable(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {str(key): jsonable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [jsonable(item) for item in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if value is None or isinstance(value, str | int):
+        return value
+    return getattr(value, "__name__", type(value).__name__)

@@ -1,0 +1,107 @@
+"""Progress and summaries on stderr. Users' text is never read as markup or as control codes."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections import Counter
+from collections.abc import Sequence
+
+from dask.utils import format_bytes, format_time
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.table import Table
+
+from dtrain.errors import listing
+from dtrain.report.recorder import Display, describe_metrics
+from dtrain.report.records import FitReport
+
+_LINE_EVERY_SECONDS = 10  # in a log, where there is no bar
+
+
+def printable(text: str) -> str:
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "?", text)
+
+
+def as_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
+    table = Table(*map(printable, header), box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for row in rows:
+        table.add_row(*map(printable, row))
+    return table
+
+
+class Terminal(Display):
+    def __init__(self, *, quiet: bool = False) -> None:
+        self.console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._quiet, self._decided = quiet, False
+        self._bar = Progress(
+            TextColumn("{task.description:8}"),
+            BarColumn(24),
+            TaskProgressColumn(),
+            TimeRemainingColumn(),
+            TextColumn("{task.fields[text]}", markup=False),
+            console=self.console,
+            transient=True,
+            redirect_stdout=False,
+            refresh_per_second=5,
+            disable=quiet or not self.console.is_terminal,
+        )
+        self._task: TaskID | None = None
+        self._line_at = time.monotonic()
+
+    def say(self, text: str) -> None:
+        if not self._quiet:
+            self.console.print(printable(text))
+
+    def table(self, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+        if not self._quiet:
+            self.console.print(as_table(header, rows))
+
+    def note(self, text: str) -> None:
+        self.console.print(printable(f"Note: {text}"), style="yellow")
+
+    def phase(self, name: str, total: float | None) -> None:
+        if self._task is not None:
+            self._bar.remove_task(self._task)
+        self._task = self._bar.add_task(name, total=total, text="")
+        self._bar.start()
+
+    def advance(self, done: float | None, text: str) -> None:
+        if self._task is None:
+            return
+        self._bar.update(self._task, completed=done, text=printable(text))
+        if self._bar.disable and time.monotonic() - self._line_at > _LINE_EVERY_SECONDS:
+            self._line_at, task = time.monotonic(), self._bar.tasks[0]
+            left = "" if task.time_remaining is None else f", about {format_time(task.time_remaining)} left"
+            self.say(f"{task.description}: {task.percentage:.0f}%{left}  {text}")
+
+    def decided(self, report: FitReport) -> None:
+        if not self._decided:
+            self._decided = True
+            classes = f", {len(report.classes)} classes: {listing(report.classes)}" if report.classes else ""
+            kinds = ", ".join(
+                f"{count:,} {kind}" for kind, count in Counter(report.features.values()).items()
+            )
+            self.say(f"Task: {report.task} ({report.params['objective']}){classes}")
+            self.say(f"Data: {report.rows:,} rows; features: {kinds}")
+
+    def close(self) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def summary(self, report: FitReport, output: str) -> None:
+        phases = ", ".join(f"{name} {seconds:.2f}" for name, seconds in report.phases.items())
+        rounds, workers = report.rounds[-1].index + 1 if report.rounds else 0, len(report.workers)
+        self.say(
+            f"Trained {rounds} rounds on {workers} worker{'s' * (workers > 1)} in {report.seconds:.2f} s ({phases})"
+        )
+        best = [done for done in report.rounds if done.index == report.best_round] or report.rounds[-1:]
+        if best and best[0].metrics:
+            which = "last round" if report.best_round is None else f"best round, {report.best_round}"
+            self.say(f"Validation ({which}): {describe_metrics(best[0])}")
+        peaks: dict[str, int] = {}
+        for process, rss in report.peak_rss_bytes.items():
+            peaks[process.split()[0]] = max(rss, peaks.get(process.split()[0], 0))
+        self.say("Peak RSS: " + ", ".join(f"{kind} {format_bytes(rss)}" for kind, rss in peaks.items()))
+        self.say(f"Model: {output}")

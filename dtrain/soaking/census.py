@@ -1,0 +1,69 @@
+"""Measuring every process of a cluster from outside the engine under test."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from dtrain.client.call import Cluster
+from dtrain.errors import ClusterUnavailable
+from dtrain.report.records import Usage
+
+
+def _probes() -> tuple[Callable[..., Any], ...]:
+    """Nested, so that they travel by value to a scheduler without dtrain."""
+
+    def usage(children: bool = False) -> list[tuple[int, ...]]:
+        import contextlib
+
+        import psutil
+
+        found = []
+        for process in [psutil.Process(), *(psutil.Process().children() if children else [])]:
+            with contextlib.suppress(psutil.Error):
+                if not found or "dtrain.rank" in process.cmdline():
+                    found.append(
+                        (process.pid, process.memory_info().rss, process.num_threads(), process.num_fds())
+                    )
+        return found  # type: ignore[return-value]
+
+    def state(dask_scheduler: Any) -> tuple[dict[str, str], int, list[tuple[int, ...]]]:
+        names = {address: str(worker.name) for address, worker in dask_scheduler.workers.items()}
+        return names, len(dask_scheduler.tasks), usage()
+
+    return usage, state
+
+
+_usage, _state = _probes()
+
+
+class Census:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+
+    def _ask(self, method: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        try:
+            return self._cluster.on_loop(partial(method, *args, **options)).result(
+                self._cluster.limits.stall_timeout + 5
+            )
+        except (OSError, AttributeError) as error:
+            raise ClusterUnavailable(f"The soak can't measure the cluster any more: {error!r}") from None
+
+    def workers(self) -> set[str]:
+        return set(self._ask(self._cluster.client.run_on_scheduler, _state)[0].values())
+
+    def keys(self) -> int:
+        return int(self._ask(self._cluster.client.run_on_scheduler, _state)[1])
+
+    def take(self) -> dict[str, Usage]:
+        client = self._cluster.client
+        names, _, scheduler = self._ask(client.run_on_scheduler, _state)
+        found = {"client": _usage()[0], "scheduler": scheduler[0]}
+        answers = self._ask(client.run, _usage, True, workers=list(names), on_error="ignore")
+        for address in sorted(answers, key=names.get):
+            found |= {
+                f"{kind} {names[address]}": each
+                for kind, each in zip(("worker", "rank"), answers[address], strict=False)
+            }
+        return {process: Usage(*usage) for process, usage in found.items()}

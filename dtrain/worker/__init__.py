@@ -1,0 +1,1 @@
+"""Runs inside a Dask worker: shards and supervision. Nothing here imports XGBoost."""

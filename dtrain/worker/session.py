@@ -1,0 +1,256 @@
+"""One call's presence on one worker. It lasts as long as the call's connection and its lease.
+
+The client calls the public coroutines here by sending requests. Whatever a session has
+borrowed is given back when it ends, however it ends.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import errno
+import shutil
+import traceback
+from collections.abc import Coroutine, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from distributed.comm import Comm, get_address_host
+from distributed.protocol import to_serialize
+
+from dtrain import hooks
+from dtrain.messages import Failure, Reply, Request, Sample, Slot, WorkerInfo
+from dtrain.wire import Blob, unpack
+from dtrain.worker.supervisor import Supervisor
+
+T = TypeVar("T")
+
+_RELEASE_SECONDS = 1.0
+
+
+class Lost(Exception):
+    """Something that the call needs is no longer on this worker."""
+
+
+class Session:
+    def __init__(self, supervisor: Supervisor, comm: Comm, lease_seconds: float, memory: int | None) -> None:
+        self.supervisor, self.worker = supervisor, supervisor.worker
+        self.uses: set[str] = set()  # shards
+        self.queued = False
+        self.failed = False
+        self._comm, self._lease_seconds = comm, lease_seconds
+        self._budget_bytes = supervisor.budget_bytes(memory)
+        # A budget given for an embedded cluster isn't meant to cover the user's own process.
+        self._counts_worker = not (supervisor.in_client and memory is not None)
+        self._heard_at = supervisor.clock.now()
+        self._capped = True
+        self._loop = asyncio.get_running_loop()
+        self._task: Blob | None = None
+        self._opened: set[str] = set()
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._outbox: asyncio.Queue[tuple[object, ...]] = asyncio.Queue()
+        self._ending: asyncio.Task[None] | None = None
+
+    async def serve(self) -> None:
+        writer = asyncio.create_task(self._write())
+        self.post(self._describe())
+        try:
+            with suppress(OSError):
+                while True:
+                    requests: list[Request] = await self._comm.read()
+                    self._heard_at = self.supervisor.clock.now()
+                    for request in requests:  # an empty list only renews the lease
+                        self._tasks.add(task := asyncio.create_task(self._answer(request)))
+                        task.add_done_callback(self._tasks.discard)
+        finally:
+            writer.cancel()
+            self._comm.abort()
+            await self._end()
+
+    def post(self, *messages: object) -> None:
+        self._outbox.put_nowait(messages)
+
+    async def _write(self) -> None:
+        with suppress(OSError):
+            while True:
+                await self._comm.write([to_serialize(message) for message in await self._outbox.get()])
+
+    async def _answer(self, request: Request) -> None:
+        try:
+            self.post(Reply(request.id, await request.method(self, *request.args)))
+        except Exception as error:
+            self.fail(self.failure(error))
+
+    def failure(self, error: Exception) -> Failure:
+        if isinstance(error, Lost):
+            return Failure("lost", str(error))
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            return Failure("disk", error.strerror or "")
+        return Failure(
+            "raised", f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error))
+        )
+
+    def fail(self, failure: Failure) -> None:
+        """Tell the client of the first failure, and let go of everything."""
+        if not self.failed:
+            self.failed = True
+            self.post(self.sample(), failure)
+            self._end(drop=self._opened)
+
+    def _end(self, drop: set[str] | None = None) -> asyncio.Task[None]:
+        async def end() -> None:
+            self.queued = False
+            for task in others:
+                task.cancel()
+            if self.supervisor.holder is self:
+                await self.supervisor.end_turn(cleanly=False)
+            for key in drop or ():
+                self.supervisor.drop_shard(key)
+
+        others = self._tasks - {asyncio.current_task()}
+        self._ending = self._ending or asyncio.create_task(end())
+        return self._ending
+
+    def tick(self, now: float) -> None:
+        if self.failed:
+            return
+        sample = self.sample()
+        if now - self._heard_at > self._lease_seconds:
+            self.fail(Failure("expired", f"nothing was heard from this client for {self._lease_seconds:g} s"))
+        elif self.supervisor.holder is self and self._room_bytes() < 0:
+            self.fail(Failure("memory", "it was stopped at its budget"))
+        else:
+            self.post(sample)
+
+    def sample(self) -> Sample:
+        supervisor = self.supervisor
+        job = supervisor.child.job() if supervisor.child and supervisor.holder is self else None
+        idle_seconds = supervisor.clock.now() - supervisor.activity.worked_at
+        return Sample(supervisor.rss_bytes(), supervisor.rank_rss_bytes(), idle_seconds, job)
+
+    def _used_bytes(self) -> int:
+        return self.supervisor.rss_bytes() if self._counts_worker else 0
+
+    def _room_bytes(self) -> int:
+        return self._budget_bytes - self._used_bytes() - self.supervisor.rank_rss_bytes()
+
+    def _describe(self) -> WorkerInfo:
+        worker, supervisor = self.worker, self.supervisor
+        return WorkerInfo(
+            name=str(worker.name),
+            address=worker.contact_address or worker.address,
+            host="127.0.0.1" if supervisor.in_client else get_address_host(worker.address),
+            threads=worker.state.nthreads,
+            budget_bytes=self._budget_bytes,
+            used_bytes=self._used_bytes(),
+            scratch=worker.local_directory,
+            scratch_free_bytes=shutil.disk_usage(worker.local_directory).free,
+            paused=worker.status.name == "paused",
+            queue=sum(session.queued for session in supervisor.sessions.values()),
+            warm=supervisor.child is not None and supervisor.child.alive,
+            in_client=supervisor.in_client,
+            history=tuple(supervisor.history),
+            sample=self.sample(),
+        )
+
+    def _check(self, shards: Sequence[str] = ()) -> None:
+        if self._ending is not None:
+            raise Lost("the call has ended")
+        if any(key not in self.supervisor.shards for key in shards):
+            raise Lost(
+                "it no longer holds its part of the data, so it was restarted or the data was released"
+            )
+
+    async def open_shard(self, key: str, warm_up: bool) -> None:
+        """Begin a shard, which lasts while the worker holds the Dask key of the same name."""
+        self._check()
+        self.supervisor.open_shard(key)
+        self._opened.add(key)
+        if warm_up:
+            self.supervisor.rank()
+
+    async def append(self, key: str, blob: Blob) -> int:
+        self._check([key])
+        return await self.supervisor.shards[key].append(blob)
+
+    async def pull(self, key: str, peer: str, slots: Sequence[Slot]) -> list[int]:
+        """Copy batches from another worker's shards to the end of one here."""
+        try:
+            return [
+                await self.append(key, await hooks.read_from_peer(self.worker, peer, slot)) for slot in slots
+            ]
+        except hooks.PeerLost as error:
+            self.fail(Failure("peer", f"it couldn't fetch rows from {peer} ({error})"))
+            raise
+
+    async def take_turn(self, shards: Sequence[str], capped: bool) -> None:
+        self._check(shards)
+        self.queued, self._capped = True, capped
+        await self.supervisor.take_turn(self)
+        if self._room_bytes() < 0 and (child := self.supervisor.child) is not None:
+            child.kill()  # what it has cached for others must not count against this call
+
+    async def run(self, job: Blob, shards: Sequence[str]) -> Blob:
+        self._check(shards)
+        assert self.supervisor.holder is self
+        self.uses.update(shards)
+        descriptors = {key: self.supervisor.shards[key].file.fileno() for key in shards}
+        return await self.supervisor.rank().run(
+            job, descriptors, lambda: self._room_bytes() if self._capped else None
+        )
+
+    async def lend(self, task: Blob) -> None:
+        """Receive what this call's Dask tasks are to run, so that it needn't pass through the scheduler."""
+        self._task = task
+
+    def run_task(self, *parts: Any) -> Any:
+        """Called in a Dask task's thread."""
+        assert self._task is not None
+        return unpack(self._task)(self, *parts)
+
+    def from_task(self, work: Coroutine[Any, Any, T]) -> T:
+        """Await one of the coroutines here from a task's thread, for no longer than the session lasts."""
+
+        async def tracked() -> T:
+            task = asyncio.current_task()
+            assert task is not None
+            self._tasks.add(task)
+            try:
+                return await work
+            except Exception as error:
+                self.fail(self.failure(error))
+                raise
+            finally:
+                self._tasks.discard(task)
+
+        return asyncio.run_coroutine_threadsafe(tracked(), self._loop).result()
+
+    async def tell(self, message: Blob) -> None:
+        """Answer a running job."""
+        await self.supervisor.rank().send(message)
+
+    async def finish(
+        self, cleanly: bool, released: Sequence[str], scheduler_rss_bytes: int | None
+    ) -> list[str]:
+        """Give back the rank, and drop shards whose futures the client has cancelled.
+
+        Returns those of their keys that Dask has failed to remove.
+        """
+        supervisor = self.supervisor
+        self.uses.clear()
+        for key in released:
+            supervisor.drop_shard(key)
+        if cleanly and supervisor.holder is self:
+            await asyncio.shield(supervisor.end_turn(cleanly=True))
+        await asyncio.shield(self._end())
+        await asyncio.shield(supervisor.tidy_if_free())
+        if scheduler_rss_bytes is not None:
+            supervisor.history.append(
+                (supervisor.rss_bytes() - self.worker.state.nbytes, scheduler_rss_bytes)
+            )
+        deadline = supervisor.clock.now() + _RELEASE_SECONDS
+        while (
+            left := [key for key in released if key in self.worker.data]
+        ) and supervisor.clock.now() < deadline:
+            await asyncio.sleep(0.002)
+        self.post(self.sample())
+        return left
