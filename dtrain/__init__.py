@@ -17,6 +17,7 @@ from dtrain.errors import (
 from dtrain.version import __version__
 
 if TYPE_CHECKING:
+    from dtrain.client.checkpoint import Checkpoint
     from dtrain.client.dataset import Dataset
     from dtrain.data.files import Files
     from dtrain.estimators import DaskXGBClassifier, DaskXGBRanker, DaskXGBRegressor
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that workers, ranks and `dtrain --help` load only what they need.
 _HOMES = {
+    "Checkpoint": "client.checkpoint",
     "DaskXGBClassifier": "estimators",
     "DaskXGBRanker": "estimators",
     "DaskXGBRegressor": "estimators",
@@ -40,6 +42,7 @@ _HOMES = {
 }
 
 __all__ = [
+    "Checkpoint",
     "ClusterUnavailable",
     "DaskXGBClassifier",
     "DaskXGBRanker",

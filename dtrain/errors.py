@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from dtrain.client.checkpoint import Checkpoint
-    from dtrain.report.records import FitReport, SoakReport
+    from dtrain.report.records import Report
 
 
 class DtrainError(Exception):
     """Base of dtrain's errors. If a fit had begun, it has left its `report` and its last `checkpoint`."""
 
     exit_code = 1
-    report: FitReport | SoakReport | None = None
+    report: Report | None = None
     checkpoint: Checkpoint | None = None
 
 

@@ -70,7 +70,7 @@ def task_function(call: str) -> Callable[..., Any]:
 
 
 async def dial(client: Client, address: str, seconds: float) -> Comm:
-    comm: Comm = await connect(address, timeout=seconds, **client.security.get_connection_args("client"))
+    comm: Comm = await connect(address, timeout=seconds, **client.connection_args)
     return comm
 
 

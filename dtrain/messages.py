@@ -18,7 +18,21 @@ class Slot:
     size: int
     rows: int
     start: int  # the number of its first row in the dataset
-    bucket: int | None = None  # of query groups; `start` is then that of the batch it was split from
+    bucket: int | None  # of query groups; `start` is then that of the batch it was split from
+    digest: int
+
+
+@dataclass(frozen=True)
+class Named:
+    """A worker's part of a named dataset."""
+
+    name: str
+    id: str
+    rows: int  # in the whole dataset
+    workers: int
+    keep_seconds: float  # without use
+    size_bytes: int = 0
+    idle_seconds: float = 0
 
 
 @dataclass(frozen=True)
@@ -49,6 +63,7 @@ class Failure:
     kind: Literal["input", "raised", "crashed", "peer", "memory", "disk", "lost", "expired"]
     text: str
     traceback: str = ""
+    round: int | None = None  # the rank's own, since the client hears of rounds late and only from one rank
 
 
 @dataclass(frozen=True)
@@ -70,6 +85,7 @@ class Pulse:
     """Rank to worker, while a job runs."""
 
     steps: int = 0  # batches read and rounds done
+    round: int | None = None
     user_code: str | None = None  # the callback, objective or metric that is running, and where
     user_seconds: float = 0
 

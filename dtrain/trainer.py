@@ -10,16 +10,18 @@ from typing import TYPE_CHECKING, Any, Self
 
 from distributed import Client, Security
 
-from dtrain.client import connect
+from dtrain.client import connect, named
 from dtrain.client.call import Call, Cluster
 from dtrain.client.dataset import Dataset
-from dtrain.client.place import place
+from dtrain.client.place import place, place_and_keep
 from dtrain.client.sources import open_input
 from dtrain.errors import InputError
 from dtrain.limits import Limits, seconds
 from dtrain.report.recorder import Display, Recorder
+from dtrain.report.records import DatasetInfo
 
 if TYPE_CHECKING:
+    from dtrain.client.crossval import CrossValidation
     from dtrain.estimators import Estimator
 
 
@@ -75,21 +77,72 @@ class Trainer:
         qid: Any = None,
         label_lower_bound: Any = None,
         label_upper_bound: Any = None,
+        name: str | None = None,
+        expires_after: float | str = "24h",
+        replace: bool = False,
     ) -> Dataset:
         """Send data to the workers once, for any number of fits and predictions.
 
-        `y` and the keyword arguments are each a column, or the name of one of X's.
+        `y` and the like are each a column, or the name of one of X's. `qid` also groups the rows
+        for cross-validation. With a `name`, the data stays for any process to use, until it has gone
+        unused for `expires_after`.
         """
         roles = {"label": y, "weight": sample_weight, "margin": base_margin, "group": qid}
-        return self.place_roles(X, roles | {"lower": label_lower_bound, "upper": label_upper_bound})
+        roles |= {"lower": label_lower_bound, "upper": label_upper_bound}
+        return self.place_roles(X, roles, None, name, expires_after, replace)
 
-    def place_roles(self, features: Any, roles: Mapping[str, Any], display: Display | None = None) -> Dataset:
-        source = open_input(features, roles)
+    def place_roles(
+        self,
+        features: Any,
+        roles: Mapping[str, Any],
+        display: Display | None = None,
+        name: str | None = None,
+        expires_after: float | str = "24h",
+        replace: bool = False,
+    ) -> Dataset:
+        source, keep_seconds = open_input(features, roles), seconds("expires_after", expires_after)
         with Call(self.cluster, Recorder(display)) as call:
-            placement = place(call, call.join_all(), source)
-            call.futures = [future for future in call.futures if future not in placement.owners]
-            self._datasets.add(dataset := Dataset(self.cluster, placement, source))
+            if name is not None and not replace:
+                named.check_free(call, name)
+            if name is not None:
+                return named.publish(call, place(call, call.join_all(), source), name, keep_seconds)
+            self._datasets.add(dataset := place_and_keep(call, source))
         return dataset
+
+    def dataset(self, name: str) -> Dataset:
+        """The data that any process has placed under this name."""
+        with Call(self.cluster) as call:
+            return named.fetch(call, name)
+
+    def datasets(self) -> list[DatasetInfo]:
+        with Call(self.cluster) as call:
+            return named.describe(call)
+
+    def drop_dataset(self, name: str) -> None:
+        with Call(self.cluster) as call:
+            named.drop(call, name)
+
+    def cross_validate(
+        self,
+        estimator: Any,
+        X: Any,
+        y: Any = None,
+        *,
+        folds: int = 5,
+        stratified: bool = True,
+        groups: Any = None,
+        **options: Any,
+    ) -> CrossValidation:
+        """Fit and score each fold, placing the data once. `options` are those of `fit`.
+
+        A classifier's folds are stratified unless told otherwise. Rows with the same value in `groups`
+        (in placed data, `qid`) stay in one fold. The estimator's `random_state` seeds the folds.
+        """
+        from dtrain.client.crossval import cross_validate
+        from dtrain.estimators import adopt
+
+        plan = adopt(estimator).plan(X, y, **options, **({} if groups is None else {"qid": groups}))
+        return cross_validate(self.cluster, plan, folds, stratified=stratified)
 
     def fit(self, estimator: Any, X: Any, y: Any = None, **options: Any) -> Estimator:
         """Fit a dtrain estimator in place, or a copy of an XGBoost one. `options` are those of its `fit`."""

@@ -39,7 +39,13 @@ def defaults(commands: Mapping[str, click.Command]) -> dict[str, dict[str, Any]]
     for name, command in commands.items():
         parameters, own = _parameters(command), tables.get(name, {})
         _refuse_unknown(own, list(parameters))
-        hidden = set() if name == "fit" else _FOR_TRAINING if name in ("predict", "report") else {"output"}
+        hidden = (
+            set()
+            if name == "fit"
+            else _FOR_TRAINING
+            if name in ("predict", "report", "datasets")
+            else {"output"}
+        )
         shared = {
             key: value for key, value in settings.items() if _spelling(key) in parameters.keys() - hidden
         }

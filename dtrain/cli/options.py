@@ -110,10 +110,11 @@ cluster = group(
         "--stall-timeout", default="60", metavar="TIME", help="Without any progress. By default, 60 s."
     ),
 )
-as_json = click.option(
-    "--json", "as_json", is_flag=True, help="Print the report as JSON, and nothing else on stdout."
-)
 quiet = click.option("-q", "--quiet", is_flag=True, help="Show no progress and no summary.")
+dataset = click.option("--dataset", metavar="NAME", help="Use a named dataset in place of files.")
+retries = click.option(
+    "--retries", type=click.IntRange(0), default=0, metavar="N", help="Recover from N lost workers."
+)
 
 
 def files(options: Options, paths: Any) -> Files:
@@ -130,6 +131,13 @@ def training_data(options: Options) -> tuple[Files, dict[str, Any]]:
         raise InputError(
             f"No data is named. Pass files, or write a {config.PATH} such as this:\n\n{config.SAMPLE}"
         )
+    found, columns = files(options, options["data"]), roles(options)
+    if not columns.keys() & {"label", "lower"} and not found.on_workers and found.is_libsvm():
+        columns["label"] = 0
+    return found, columns
+
+
+def roles(options: Options) -> dict[str, Any]:
     named = {
         "label": "label",
         "weight": "weight",
@@ -137,11 +145,7 @@ def training_data(options: Options) -> tuple[Files, dict[str, Any]]:
         "lower": "lower_bound",
         "upper": "upper_bound",
     }
-    roles = {role: options[name] for role, name in named.items() if options[name] is not None}
-    found = files(options, options["data"])
-    if not roles.keys() & {"label", "lower"} and not found.on_workers and found.is_libsvm():
-        roles["label"] = 0
-    return found, roles
+    return {role: options[name] for role, name in named.items() if options[name] is not None}
 
 
 def task_and_params(options: Options, *, group_ranks: bool) -> tuple[Task | None, dict[str, Any]]:
@@ -168,6 +172,13 @@ def where(options: Options) -> tuple[str | None, str | None]:
     typed = [name for name in names if source(name) is ParameterSource.COMMANDLINE]
     scheduler, scheduler_file = (options[name] if name in (typed or names) else None for name in names)
     return scheduler, scheduler_file
+
+
+def need_scheduler(options: Options) -> None:
+    if not any(where(options)):
+        raise InputError(
+            "This needs a cluster that outlasts the command. Pass --scheduler-file or --scheduler."
+        )
 
 
 def trainer(options: Options) -> Trainer:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import json
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from dtrain.atomic import check_writable, replacing
 from dtrain.cli import options as shared
+from dtrain.cli import reporting
 
 if TYPE_CHECKING:
-    from dtrain.report.records import Iteration, SoakReport
+    from dtrain.report.records import Iteration
+    from dtrain.report.terminal import Terminal
 
 
 @click.command()
@@ -36,8 +37,7 @@ if TYPE_CHECKING:
 )
 @click.option("--markdown", metavar="FILE", help="Write a summary for CI.")
 @shared.cluster
-@shared.as_json
-@shared.quiet
+@reporting.options
 def soak(**options: Any) -> None:
     """Repeat connect, place, fit, predict and release, and exit 7 if anything leaks.
 
@@ -45,31 +45,22 @@ def soak(**options: Any) -> None:
     """
     import dtrain
     from dtrain.report import tables
-    from dtrain.report.terminal import Terminal
+    from dtrain.report.records import SoakReport
 
-    terminal = Terminal(quiet=options["quiet"])
+    def run(terminal: Terminal) -> SoakReport:
+        def show(done: Iteration) -> None:
+            if done.index % 40 == 0:
+                terminal.say(tables.iteration_line(None))
+            terminal.say(tables.iteration_line(done))
 
-    def show(done: Iteration) -> None:
-        if done.index % 40 == 0:
-            terminal.say(tables.iteration_line(None))
-        terminal.say(tables.iteration_line(done))
-
-    def publish(report: SoakReport) -> None:
-        if options["as_json"]:
-            click.echo(json.dumps(report.to_dict()))
         if options["markdown"]:
-            with replacing(options["markdown"]) as draft:
-                draft.write_text(tables.markdown(report))
-        if report.growth:
-            terminal.table(tables.GROWTH_HEADER, tables.growth_rows(report))
-
-    if options["markdown"]:
-        check_writable(options["markdown"])
-    files, roles = shared.training_data(options) if options["data"] else (None, None)
-    task, params = shared.task_and_params(options, group_ranks=True)
-    own = {name: options[name] for name in ("iterations", "rows", "engine", "fork", "chaos", "max_growth")}
-    try:
-        report = dtrain.soak(
+            check_writable(options["markdown"])
+        files, roles = shared.training_data(options) if options["data"] else (None, None)
+        task, params = shared.task_and_params(options, group_ranks=True)
+        own = {
+            name: options[name] for name in ("iterations", "rows", "engine", "fork", "chaos", "max_growth")
+        }
+        return dtrain.soak(
             files,
             roles=roles,
             task=task,
@@ -78,8 +69,14 @@ def soak(**options: Any) -> None:
             **own,
             **shared.connection(options),
         )
-    except BaseException as error:
-        publish(vars(error)["report"])
-        raise
-    publish(report)
-    terminal.say(tables.soak_verdict(report))
+
+    def summarise(report: SoakReport, terminal: Terminal) -> None:
+        if options["markdown"]:
+            with replacing(options["markdown"]) as draft:
+                draft.write_text(tables.markdown(report))
+        if report.growth:
+            terminal.table(tables.growth(report.growth))
+        if report.status == "ok":
+            terminal.say(tables.soak_verdict(report))
+
+    reporting.run(options, SoakReport, run, summarise)

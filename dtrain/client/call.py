@@ -6,6 +6,7 @@ This is the caller's side: every wait in it ends with a result or with the watch
 from __future__ import annotations
 
 import asyncio
+import contextvars
 import threading
 import time
 import uuid
@@ -54,7 +55,10 @@ class Cluster:
         async def run() -> T:
             return await work()
 
-        return asyncio.run_coroutine_threadsafe(run(), self.client.loop.asyncio_loop)
+        # In an empty context: in that of a Dask task, `scatter` would ignore `workers`.
+        return contextvars.Context().run(
+            asyncio.run_coroutine_threadsafe, run(), self.client.loop.asyncio_loop
+        )
 
     def cancel(self, futures: Sequence[distributed.Future]) -> None:
         if futures and self.client.status == "running":
@@ -96,7 +100,6 @@ class Call:
             link: self.request(
                 link,
                 Session.finish,
-                cleanly,
                 [key for key, address in self._shards.items() if address == link.address and key in released],
                 scheduler_rss,
             )
@@ -358,6 +361,11 @@ class Call:
         self._shards[key] = link.address
         self.request(link, Session.open_shard, key, warm_up)
         return owner
+
+    def keep(self, futures: Iterable[distributed.Future]) -> None:
+        """Leave these futures to whoever holds them now, instead of cancelling them at the end."""
+        keys = {future.key for future in futures}
+        self.futures = [future for future in self.futures if future.key not in keys]
 
     def give_up(self, owners: Mapping[distributed.Future, str]) -> None:
         """Take over shards' futures, each with its worker's address, to release them at the end."""

@@ -22,7 +22,7 @@ FORMAT_VERSION = 1
 @dataclass(frozen=True)
 class Checkpoint:
     progress: Progress
-    data: str  # a digest of the training rows, their schema and the evaluation sets' sizes
+    data: str  # a digest of the training and evaluation rows, and their schema
     params: dict[str, Any] = field(repr=False)
 
     @property
@@ -44,7 +44,7 @@ class Checkpoint:
         progress = self.progress
         booster = pickle.loads(progress.booster)
         facts = {"format": FORMAT_VERSION, "data": self.data, "params": self.params}
-        facts |= {"rounds": progress.rounds, "history": progress.history, "finished": progress.finished}
+        facts |= {"rounds": progress.rounds, "history": progress.history}
         with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
             archive.writestr("checkpoint.json", json.dumps(facts))
             archive.writestr("config.json", booster.save_config())
@@ -61,5 +61,5 @@ class Checkpoint:
                 booster.load_config(archive.read("config.json").decode())
         except (OSError, KeyError, ValueError, zipfile.BadZipFile) as error:
             raise InputError(f"Can't read the checkpoint {path}: {error}") from None
-        progress = Progress(facts["rounds"], pickle.dumps(booster), facts["history"], facts["finished"])
+        progress = Progress(facts["rounds"], pickle.dumps(booster), facts["history"])
         return cls(progress, facts["data"], facts["params"])

@@ -114,7 +114,7 @@ def is_local(value: Any) -> bool:
         graph = dict(origin.__dask_graph__())
         dependencies, _ = get_deps(graph)
         for key, node in graph.items():
-            if not dependencies[key] and not _carries(node):
+            if dependencies[key] <= {key} and not _carries(node):  # a future depends on itself
                 return False
     return True
 

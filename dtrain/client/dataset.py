@@ -9,12 +9,14 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Self
 
 import distributed
+import xxhash
 
 from dtrain.client.call import Call, Cluster
 from dtrain.data.profile import Profile
 from dtrain.errors import DtrainError, InputError
 from dtrain.limits import Limits
 from dtrain.messages import Slot
+from dtrain.worker.session import Session
 
 if TYPE_CHECKING:
     from dtrain.client.sources import Input
@@ -30,6 +32,14 @@ class Placement:
     owners: Mapping[distributed.Future, str] = field(default_factory=dict)
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
+    @property
+    def digest(self) -> int:
+        """The same for the same rows, wherever they lie."""
+        slots = sorted(
+            (slot.start, slot.bucket or 0, slot.digest) for held in self.slots.values() for slot in held
+        )
+        return xxhash.xxh3_64_intdigest(repr(slots).encode())
+
     def rows(self, address: str) -> int:
         return sum(slot.rows for slot in self.slots.get(address, ()))
 
@@ -38,9 +48,12 @@ class Placement:
 
 
 class Dataset:
-    """Made by `Trainer.place`. Its shards last until it is released, dropped or its client goes."""
+    """Made by `Trainer.place`. Unless it has a name, it lasts until it is released or its client goes."""
 
-    def __init__(self, cluster: Cluster, placement: Placement, source: Input | None) -> None:
+    def __init__(
+        self, cluster: Cluster, placement: Placement, source: Input | None, name: str | None = None
+    ) -> None:
+        self.name = name
         self.source = source  # for placing it again after a worker is lost
         self.cluster = cluster
         self._placement: Placement | None = placement
@@ -54,6 +67,13 @@ class Dataset:
             raise InputError("The dataset was placed on another cluster.")
         return self._placement
 
+    def use(self, call: Call) -> Placement:
+        placement = self.placement(call.cluster)
+        links = call.join(placement.names)
+        if self.name is not None:
+            call.results(call.request(link, Session.use, placement.id) for link in links)
+        return placement
+
     @property
     def rows_by_worker(self) -> dict[str, int]:
         placement = self.placement()
@@ -61,7 +81,7 @@ class Dataset:
 
     def move_to(self, placement: Placement) -> None:
         self.cluster.cancel(list(self.placement().owners))
-        self._placement = placement
+        self._placement, self.name = placement, None
 
     def release(self) -> None:
         """Cancel the shards' futures, and wait a moment for the workers to drop them."""

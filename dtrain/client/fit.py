@@ -20,12 +20,14 @@ from dtrain.client.matrices import Matrices, Rows, build
 from dtrain.client.place import Balance, place
 from dtrain.client.recipe import Recipe
 from dtrain.client.sources import Input
-from dtrain.data.profile import Profile
+from dtrain.data.profile import FEW_GROUPS, Profile
 from dtrain.data.schema import Schema
 from dtrain.data.split import Fold
 from dtrain.errors import DtrainError, FitStalled, InputError, WorkerLost
+from dtrain.guard import explain
+from dtrain.guard.explain import Moment
 from dtrain.rank import boost
-from dtrain.rank.boost import Boosting, History, Progress, RoundDone
+from dtrain.rank.boost import Boosting, History, Progress, Raised, RoundDone
 from dtrain.rank.model import Model
 from dtrain.report.recorder import Display, Recorder, describe_metrics
 from dtrain.report.records import FitReport, Recovery, Round, jsonable
@@ -33,6 +35,8 @@ from dtrain.wire import pack
 from dtrain.worker.session import Session
 
 logger = logging.getLogger("dtrain")
+
+_STOPPING_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -49,11 +53,14 @@ class Plan:
     checkpoint: str | os.PathLike[str] | None = None
     display: Display = field(default_factory=Display)
 
-    def fold(self, schema: Schema, *, held_out: bool) -> Fold | None:
+    def fold(self, profile: Profile, schema: Schema, *, held_out: bool) -> Fold | None:
         if self.held_out is None:
             return None
-        seed = int(self.recipe.params.get("random_state", self.recipe.params.get("seed", 0)))
-        return Fold(*self.held_out, held_out, self.stratified and schema.task == "classify", abs(seed))
+        seed = abs(int(self.recipe.params.get("random_state", self.recipe.params.get("seed", 0))))
+        groups = () if profile.groups is None or len(profile.groups) > FEW_GROUPS else profile.groups.tolist()
+        return Fold(
+            *self.held_out, held_out, self.stratified and schema.task == "classify", seed, tuple(groups)
+        )
 
 
 @dataclass(frozen=True)
@@ -80,9 +87,8 @@ class _Fit:
             self._check()
             model, history = self._attempts()
         except BaseException as error:
-            report = self._recorder.finish(error)
-            with suppress(AttributeError):  # Ctrl-C and an on_round's own error carry these too
-                vars(error).update(report=report, checkpoint=self._checkpoint)
+            self._recorder.finish(error)
+            vars(error)["checkpoint"] = self._checkpoint
             raise
         return Fitted(model, history, self._recorder.finish(None))
 
@@ -136,11 +142,13 @@ class _Fit:
             placement.profile.check_against(schema, f"evaluation set {number}")
             evals.append(Rows(placement))
         if plan.held_out is not None:
-            evals.append(Rows(train, plan.fold(schema, held_out=True)))
+            evals.append(Rows(train, plan.fold(train.profile, schema, held_out=True)))
         call.keep_only(
             call.join({a: n for rows in [Rows(train), *evals] for a, n in rows.placement.names.items()})
         )
-        matrices = build(call, recipe, schema, Rows(train, plan.fold(schema, held_out=False)), evals)
+        matrices = build(
+            call, recipe, schema, Rows(train, plan.fold(train.profile, schema, held_out=False)), evals
+        )
         progress = self._boost(call, recipe, matrices)
         model = Model.trained(pickle.loads(progress.booster), schema)
         model.booster.set_param({"nthread": recipe.threads or 0})
@@ -153,7 +161,7 @@ class _Fit:
     ) -> Placement:
         recipe = self._plan.recipe
         if isinstance(data, Dataset) and not self._report.recoveries:
-            return data.placement(self._cluster)
+            return data.use(call)
         if links is None:
             links = call.join_all()
             if recipe.alone_because:
@@ -169,9 +177,9 @@ class _Fit:
             return place(call, links, data, schema, check)
         assert data.source is not None
         placement = place(call, links, data.source, None, check)
-        if placement.profile.rows != data.rows:
+        if placement.digest != data.placement().digest:
             raise _source_changed()
-        call.futures = [future for future in call.futures if future not in placement.owners]
+        call.keep(placement.owners)
         data.move_to(placement)
         return placement
 
@@ -202,17 +210,25 @@ class _Fit:
             if plan.checkpoint is not None:
                 self._checkpoint.save(plan.checkpoint)
 
-        def on_event(event: RoundDone | Progress, rss_bytes: dict[str, int]) -> None:
+        errors: list[Exception] = []
+
+        def on_event(event: RoundDone | Progress | Raised, rss_bytes: dict[str, int]) -> None:
             if isinstance(event, Progress):
-                return keep(event)
-            done = Round(event.index, event.seconds, event.metrics, rss_bytes)
-            self._recorder.round(done)
-            if plan.verbose and done.metrics and done.index % int(plan.verbose) == 0:
-                logger.info("[%d] %s", done.index, describe_metrics(done))
-            if plan.on_round is not None:
-                call.at(waits_for="on_round to return")
-                call.request(links[0], Session.tell, pack(bool(plan.on_round(done))))
-            call.at(round=done.index + 1, waits_for="")
+                keep(event)
+            elif isinstance(event, Raised):
+                errors.append(
+                    explain.failure(
+                        links[event.rank].name,
+                        event.failure,
+                        None,
+                        None,
+                        Moment("boost", event.failure.round),
+                    )
+                )
+            else:
+                self._round(
+                    call, links[0], Round(event.index, event.seconds, event.metrics, rss_bytes), errors
+                )
 
         job = Boosting(
             recipe.params,
@@ -231,15 +247,40 @@ class _Fit:
         call.on_event = on_event
         call.enter("boost", recipe.rounds)
         call.at(round=resume.rounds if resume else 0)
-        results = call.results(
+        jobs = [
             call.run(link, view.shards, boost.boost, job, view, recipe.threads or link.info.threads, group)
             for (link, view), group in zip(
                 matrices.views.items(), self._groups(call, recipe, links), strict=True
             )
-        )
-        assert results[0] is not None
-        keep(results[0])
-        return results[0]
+        ]
+
+        def finished() -> bool:
+            return all(each.done() for each in jobs)
+
+        call.until(lambda: errors or finished())
+        if errors:
+            with suppress(DtrainError):  # ranks that stop in time keep their matrices
+                call.until(finished, _STOPPING_SECONDS)
+            raise errors[0]
+        progress = jobs[0].result()
+        assert progress is not None
+        keep(progress)
+        return progress
+
+    def _round(self, call: Call, leader: Link, done: Round, errors: list[Exception]) -> None:
+        plan = self._plan
+        self._recorder.round(done)
+        if plan.verbose and done.metrics and done.index % int(plan.verbose) == 0:
+            logger.info("[%d] %s", done.index, describe_metrics(done))
+        if plan.on_round is not None:
+            call.at(waits_for="on_round to return")
+            try:
+                stop = bool(errors or plan.on_round(done))
+            except Exception as error:
+                errors.append(error)
+                stop = True
+            call.request(leader, Session.tell, pack(stop))
+        call.at(round=done.index + 1, waits_for="")
 
     def _groups(self, call: Call, recipe: Recipe, links: Sequence[Link]) -> Sequence[dict[str, Any] | None]:
         """How each rank joins the others. The first hosts the tracker, so the scheduler has no part in it."""

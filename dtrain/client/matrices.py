@@ -94,6 +94,10 @@ def build(call: Call, recipe: Recipe, schema: Schema, train: Rows, evals: Sequen
         raise InputError(
             "There is nothing to learn from: every training row is held out, empty or of weight zero."
         )
+    if train.fold and sum(census.rows for census in counts.values()) == train.placement.profile.rows:
+        raise InputError(
+            "No row is held out: there are too few rows or groups for this fraction or number of folds."
+        )
     if len(counts) < len(links):  # a fold has left a worker no training rows, so it gets no rank
         links = list(counts)
         evals = [
@@ -124,11 +128,7 @@ def build(call: Call, recipe: Recipe, schema: Schema, train: Rows, evals: Sequen
                     call.run(link, view.shards, matrix.build_raw, name, view, roles, rows is train, threads)
                 )
     call.results(jobs)
-    facts = (
-        sum(c.digest for c in counts.values()) % 2**64,
-        [rows.placement.profile.rows for rows in evals],
-        text,
-    )
+    facts = [(rows.placement.digest, rows.fold) for rows in [train, *evals]], text
     digest = xxhash.xxh3_128_hexdigest(repr(facts).encode())
     return Matrices({link: views[link] for link in links}, key(train), [key(rows) for rows in evals], digest)
 

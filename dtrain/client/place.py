@@ -13,7 +13,7 @@ from dask.utils import format_bytes
 
 from dtrain.client.call import Call
 from dtrain.client.collections import Partitions
-from dtrain.client.dataset import Placement
+from dtrain.client.dataset import Dataset, Placement
 from dtrain.client.link import Link
 from dtrain.client.sources import Input, WorkerFiles
 from dtrain.client.tasks import Work
@@ -117,6 +117,13 @@ def place(
             "The data has no rows." if schema is None else "An evaluation set or the data has no rows."
         )
     return shards.placement(profile, slots)
+
+
+def place_and_keep(call: Call, source: Input) -> Dataset:
+    """Place data that is to outlast the call."""
+    placement = place(call, call.join_all(), source)
+    call.keep(placement.owners)
+    return Dataset(call.cluster, placement, source)
 
 
 def _send(

@@ -39,7 +39,7 @@ def predict(cluster: Cluster | None, model: Model, output: Output, features: Any
         if margin is not None:
             raise InputError("Placed data has its own base_margin; give it to `place`.")
         with Call(cluster or features.cluster, recorder) as call:
-            values = score_placed(call, model, output, features.placement(cluster), None, unseen)[0]
+            values = score_placed(call, model, output, features.use(call), None, unseen)[0]
         result = output.present(values, model.schema)
     elif cluster is None:
         source = open_input(features, {"margin": margin})
@@ -133,8 +133,7 @@ def _predict_input(
     from dtrain.client.predictions import collection
 
     result = collection(futures, lengths, features, output, schema, blank)
-    kept = {future.key for future in futures}
-    call.futures = [future for future in call.futures if future.key not in kept]
+    call.keep(futures)
     return result
 
 

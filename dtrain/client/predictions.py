@@ -18,26 +18,29 @@ from dtrain.data.output import Output
 from dtrain.data.schema import Schema
 
 
-def _gather(collection: Any) -> list[Any]:
-    futures = sorted(distributed.futures_of(collection), key=lambda future: future.key[-1])
-    parts: list[Any] = futures[0].client.gather(futures, direct=True)
+def _gather(futures: Sequence[distributed.Future]) -> list[Any]:
+    parts: list[Any] = futures[0].client.gather(list(futures), direct=True)
     return parts
 
 
-class PredictedArray(da.Array):
+class _Direct:
+    """Dask would gather through the scheduler. That still goes for a collection changed in place."""
+
+    made_of: tuple[str, Sequence[distributed.Future]] = ("", ())
+
+
+class PredictedArray(_Direct, da.Array):
     def compute(self, **kwargs: Any) -> Any:
-        if len(self.dask.layers) > 1:  # it has been changed in place
-            return super().compute(**kwargs)
-        return np.concatenate(_gather(self))
+        name, futures = self.made_of
+        return np.concatenate(_gather(futures)) if name == self.name else super().compute(**kwargs)
 
 
-class PredictedSeries(dd.Series):  # type: ignore[misc]
-    _made_as: str | None = None
-
+class PredictedSeries(_Direct, dd.Series):  # type: ignore[misc]
     def compute(self, **kwargs: Any) -> Any:
-        if self._made_as != self._name:
-            return super().compute(**kwargs)
-        return pd.concat(_gather(self))
+        name, futures = self.made_of
+        return (
+            pd.concat(_gather(futures)) if name == self.__dask_keys__()[0][0] else super().compute(**kwargs)
+        )
 
 
 def collection(
@@ -51,14 +54,16 @@ def collection(
     """As in xgboost.dask: one column for a frame is a series with its index, and all else is an array."""
     is_frame = isinstance(like, dd.DataFrame | dd.Series)
     meta = output.present(blank, schema, dd.utils.make_meta(like).index if is_frame else None)
+    graph: dict[Any, Any] = {future.key: future for future in futures}
     if isinstance(meta, pd.Series):
-        divisions = like.divisions if len(futures) == like.npartitions else None
-        series = PredictedSeries(dd.from_delayed(list(futures), meta, divisions, verify_meta=False).expr)
-        series._made_as = series._name
+        divisions = like.divisions if len(futures) == like.npartitions else (None,) * (len(futures) + 1)
+        series = PredictedSeries(dd.from_graph(graph, meta, divisions, list(graph), "prediction").expr)
+        series.made_of = series.__dask_keys__()[0][0], futures
         return series
     name = f"prediction-{uuid.uuid4().hex}"
-    graph: dict[Any, Any] = {future.key: future for future in futures}
     for number, future in enumerate(futures):
         key = (name, number, *[0] * (meta.ndim - 1))
         graph[key] = Alias(key, future.key)
-    return PredictedArray(graph, name, (tuple(lengths), *((size,) for size in meta.shape[1:])), meta=meta)
+    array = PredictedArray(graph, name, (tuple(lengths), *((size,) for size in meta.shape[1:])), meta=meta)
+    array.made_of = name, futures
+    return array

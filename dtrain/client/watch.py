@@ -96,8 +96,11 @@ class Watch:
             comm = await hooks.dial(self._client, self._address, self._limits.stall_timeout + 5)
             await hooks.begin_feed(comm)
             while True:
+                first = self.scheduler is None
                 self.scheduler = await hooks.read_feed(comm, self.scheduler)
                 self._scheduler_heard_at = self.clock.now()
+                if first:  # a short call may be over before the first tick
+                    self._consult()
                 self.inbox.put(None)
         except OSError:
             self._scheduler_lost = True
@@ -167,5 +170,5 @@ class Watch:
         if self.error is None:
             self.error = error
             for link in self.links.values():
-                link.send(Session.finish, (False, (), None), Future())
+                link.send(Session.finish, ((), None), Future())
             self.inbox.put(None)

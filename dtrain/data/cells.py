@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -69,6 +70,14 @@ class Cells:
             [float(word) for word in self._na if re.match(_NUMBER, word)], pa.float64()
         )
 
+    def begin_file(self, columns: Sequence[pa.Array]) -> None:
+        """Look at the first rows together, since 1.200 is 1200 where the other columns have decimal commas."""
+        heads = pa.chunked_array([column[:100] for column in columns], pa.string())
+        bare = pc.replace_substring_regex(heads.combine_chunks(), rf"{_ORNAMENTS}|[()]", "")
+        self._decimal = self._stated_decimal or _shown_decimal(bare)
+        for column in self._columns.values():
+            column.decimal = None
+
     def feature(self, name: str, cells: pa.Array, origin: Origin, *, text: bool) -> pa.Array:
         schema = self._schema
         if name not in self._columns:
@@ -103,7 +112,7 @@ class Cells:
         column = self._columns[name]
         if cells.null_count == len(cells):
             return pa.nulls(len(cells))
-        plain = column.tidy and "," not in (column.decimal, self._stated_decimal)
+        plain = column.tidy and (column.decimal or self._decimal) != ","
         if plain and (column.kind == "number" or (column.kind is None and _is_number(cells.drop_null()[0]))):
             try:
                 numbers = _exact_integers(cells) if label else None
@@ -174,7 +183,7 @@ class Cells:
     def _numbers(self, name: str, cells: pa.Array, origin: Origin) -> pa.Array:
         """Numbers as people write them. What can't be read becomes null."""
         column, sample = self._columns[name], cells.drop_null()
-        if "," not in (column.decimal, self._stated_decimal) and _is_number(sample[0]):
+        if (column.decimal or self._decimal) != "," and _is_number(sample[0]):
             with suppress(pa.ArrowInvalid):
                 return cells.cast(pa.float64())
         if _share(sample[:1], _BOOLEAN) and _share(sample, _BOOLEAN) == 1:
@@ -195,18 +204,11 @@ class Cells:
         return pc.if_else(pc.ends_with(cells, "%"), pc.divide(numbers, 100), numbers)
 
     def _decimal_mark(self, name: str, cells: pa.Array, origin: Origin) -> str:
-        """A mark that can't be grouping thousands shows which is the decimal one."""
+        """The column's own mark or, where its numbers could be read either way, the file's."""
         column = self._columns[name]
         column.decimal = column.decimal or self._stated_decimal
-        if column.decimal is None:
-            votes = {}
-            for mark, other in [(".", ","), (",", ".")]:
-                last = pc.match_substring_regex(cells, rf"\{mark}\d*([eE].*)?$")
-                votes[mark] = _mean(
-                    pc.and_not(last, pc.match_substring_regex(cells, _GROUPED.format(mark, other)))
-                )
-            if any(votes.values()):
-                column.decimal = self._decimal = max(votes, key=votes.__getitem__)
+        column.decimal = column.decimal or _shown_decimal(cells)
+        self._decimal = self._decimal or column.decimal
         comma = pc.index(pc.match_substring(cells, ","), True).as_py()
         if comma >= 0 and not (column.decimal or self._decimal):
             raise InputError(
@@ -225,6 +227,15 @@ class Cells:
                 "first. Pass --date-order dmy or --date-order mdy to say which."
             )
         return dates.parse(coded.dictionary, order or "dmy").take(coded.indices)
+
+
+def _shown_decimal(cells: pa.Array) -> str | None:
+    """A mark that can't be grouping thousands shows which is the decimal one."""
+    votes = {}
+    for mark, other in [(".", ","), (",", ".")]:
+        last = pc.match_substring_regex(cells, rf"^[-+]?[\d\{other}]*\{mark}\d+([eE].*)?$")
+        votes[mark] = _mean(pc.and_not(last, pc.match_substring_regex(cells, _GROUPED.format(mark, other))))
+    return max(votes, key=votes.__getitem__) if any(votes.values()) else None
 
 
 def _is_number(cell: pa.Scalar) -> bool:

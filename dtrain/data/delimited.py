@@ -113,7 +113,10 @@ class Delimited:
             use_threads=False,  # or ragged rows come without their numbers
         )
         parse = pyarrow.csv.ParseOptions(
-            self.separator, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=on_ragged
+            delimiter=self.separator,
+            newlines_in_values=True,
+            ignore_empty_lines=False,
+            invalid_row_handler=on_ragged,
         )
         as_text = pyarrow.csv.ConvertOptions(
             column_types=dict.fromkeys(names, pa.string()), null_values=[""], strings_can_be_null=True

@@ -168,7 +168,9 @@ class FileSource:
         wanted = [n for n in dict.fromkeys([*chosen, *plan.roles.values(), *plan.kept]) if n in plan.names]
         place = {name: position for position, name in enumerate(plan.names)}
         with closing(reader.tables([place[name] for name in wanted])) as tables:
-            for columns, rows, share in tables:
+            for number, (columns, rows, share) in enumerate(tables):
+                if number == 0 and isinstance(reader, Delimited):
+                    cells.begin_file(columns)
                 raw = dict(zip(wanted, columns, strict=True))
                 raw |= {
                     n: pa.repeat(value, len(rows)) for n, value in file.partitions.items() if n not in raw

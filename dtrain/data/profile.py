@@ -17,6 +17,7 @@ MAX_COLUMNS = 20_000
 MAX_SPARSE_COLUMNS = 2_000_000
 MAX_CATEGORIES = 100_000
 MAX_CLASSES = 1_000
+FEW_GROUPS = 5_000
 _ID_SHARE, _ID_FEWEST_ROWS = 0.9, 50
 
 
@@ -63,6 +64,7 @@ class Profile:
     blurred: set[str] = field(default_factory=set)  # float32 merges many of their values
     roles: dict[str, int] = field(default_factory=dict)  # each one's number of columns
     labels: Array | None = None  # distinct and sorted; only the first MAX_CLASSES + 1
+    groups: Array | None = None  # likewise, up to FEW_GROUPS + 1
     file: FileHabits = field(default_factory=FileHabits)
     unlabeled: int = 0  # rows left out on request
     notes: set[str] = field(default_factory=set)
@@ -78,6 +80,8 @@ class Profile:
             new.labels = np.sort(used.to_numpy(zero_copy_only=False))
         elif label is not None and (known.labels is None or len(known.labels) <= MAX_CLASSES):
             new.labels = np.unique(label)
+        if "group" in batch.roles and (known.groups is None or len(known.groups) <= FEW_GROUPS):
+            new.groups = np.unique(np.asarray(batch.roles["group"]))
         if present is None:
             new.cells = batch.x.nnz
             return new
@@ -126,6 +130,10 @@ class Profile:
                 "Give it one type throughout, or read it as text (--categorical)."
             )
         self._limit_categories()
+        if other.groups is not None:
+            self.groups = np.union1d(other.groups, other.groups if self.groups is None else self.groups)[
+                : FEW_GROUPS + 1
+            ]
         if other.labels is not None:
             self._add_labels(other.labels, where)
 

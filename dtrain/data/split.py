@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from itertools import chain, islice
 
 import numpy as np
+import xxhash
 
-from dtrain.data.batch import Array, Batch, rebatch
+from dtrain.data.batch import Array, Batch, Coded, is_sparse, rebatch
 from dtrain.data.bins import mix
 from dtrain.messages import Slot
 from dtrain.wire import Blob, pack
@@ -26,8 +27,22 @@ def cut(pieces: Iterable[Batch], *, may_stay_whole: bool) -> Iterator[tuple[Slot
         ahead = []
         for bucket, part in [(None, batch)] if whole or "group" not in batch.roles else _by_group(batch):
             blob = pack(part)
-            yield Slot("", 0, len(blob), part.rows, start, bucket), blob
+            yield Slot("", 0, len(blob), part.rows, start, bucket, _digest(part)), blob
         start += batch.rows
+
+
+def _digest(batch: Batch) -> int:
+    x, digest = batch.x, xxhash.xxh3_64()
+    for part in [
+        *([x.data, x.indices, x.indptr] if is_sparse(x) else [x.T]),
+        *batch.special.values(),
+        *batch.roles.values(),
+    ]:
+        if isinstance(part, Coded):
+            offsets, text = part.names.buffers()[1:]
+            digest.update(text[: np.frombuffer(offsets, np.int32, len(part.names) + 1)[-1]])
+        digest.update(np.ascontiguousarray(part.codes if isinstance(part, Coded) else part).data)
+    return digest.intdigest()
 
 
 def _by_group(batch: Batch) -> Iterator[tuple[int, Batch]]:
@@ -49,11 +64,16 @@ class Fold:
     held_out: bool
     stratified: bool
     seed: int = 0
+    groups: tuple[int, ...] = ()  # all of them, sorted, if so few that chance could share them out unevenly
 
     def rows(self, start: int, rows: int, label: Array | None, group: Array | None) -> Array:
         """Choose among the rows of the batch that begins at row `start` of its dataset."""
         salt = mix(np.array([self.seed]))
-        if group is not None:
+        if group is not None and self.groups:
+            known = np.array(self.groups, np.int64)
+            places = np.argsort(np.argsort(mix(known.view(np.uint64) ^ salt)))
+            lots = (places[np.searchsorted(known, group)] + 0.5) / len(known)
+        elif group is not None:
             lots = mix(group.view(np.uint64) ^ salt) / 2.0**64
         else:
             # Each class's rows are spread evenly over [0, 1), in a shuffled order.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from dask.utils import format_bytes as size
 
@@ -35,6 +35,10 @@ class Moment:
     memory_advice: str = ""
     waits_for: str = ""  # what the client itself is doing
     routes: Mapping[str, str] = field(default_factory=dict)  # by worker, where its rank connects
+
+    def in_round(self, *rounds: int | None) -> Moment:
+        """The first of these that is known, in place of the client's own count."""
+        return replace(self, round=next((each for each in rounds if each is not None), self.round))
 
     def __str__(self) -> str:
         return f"in phase {self.phase}" + ("" if self.round is None else f", round {self.round}")

@@ -80,7 +80,9 @@ def _first_cause(failed: list[Watched], seen: Observation) -> DtrainError | None
         return explain.killed_by_nanny(worker.name, killed_at, seen.moment)
     if seen.now - worker.failed_at < grace(worker):
         return None
-    return explain.failure(worker.name, worker.failure, worker.info, worker.sample, seen.moment)
+    job = worker.sample.job if worker.sample else None
+    moment = seen.moment.in_round(worker.failure.round, job.pulse.round if job else None)
+    return explain.failure(worker.name, worker.failure, worker.info, worker.sample, moment)
 
 
 def _stall(seen: Observation, limit: float) -> DtrainError | None:
@@ -93,12 +95,13 @@ def _stall(seen: Observation, limit: float) -> DtrainError | None:
     if frozen := [name for name, job in idle.items() if job.unresponsive]:
         return explain.stalled(frozen, "has a rank that is frozen", limit, seen.moment)
     stuck = {
-        name: job.pulse.user_code
+        name: job.pulse
         for name, job in jobs.items()
         if job.pulse.user_seconds > limit * (1 if name in idle else _BUSY_CALLBACK_FACTOR)
     }
-    if stuck:
-        return explain.stalled(list(stuck), f"is stuck in {next(iter(stuck.values()))}", limit, seen.moment)
+    for pulse in stuck.values():
+        moment = seen.moment.in_round(pulse.round)
+        return explain.stalled(list(stuck), f"is stuck in {pulse.user_code}", limit, moment)
     quiet = [seen.now - seen.moved_at, *(job.idle_seconds for job in jobs.values())]
     quiet += [sample.idle_seconds for sample in samples.values() if seen.runs_tasks]
     if not seen.waiting and min(quiet) > limit + _GENERAL_STALL_GRACE_SECONDS:

@@ -7,18 +7,14 @@ import pkgutil
 import signal
 import socket
 import sys
-import traceback
 from contextlib import suppress
 from pathlib import Path
 
-from dtrain.errors import InputError
-from dtrain.messages import Failure, Order, Reply, Tidy
+from dtrain.messages import Order, Reply, Tidy
 from dtrain.orphans import die_with_parent
 from dtrain.rank.channel import Channel
+from dtrain.rank.failure import failure
 from dtrain.wire import pack, unpack
-
-_OUT_OF_MEMORY = ("bad_alloc", "bad_malloc", "Memory allocation error", "Cannot allocate memory")
-_COLLECTIVE = ("/collective/", "Allreduce failed", "Allgather failed", "Broadcast failed")
 
 
 def main(cache_folder: Path, worker_pid: int, messages: int, descriptors: int) -> None:
@@ -50,7 +46,7 @@ def main(cache_folder: Path, worker_pid: int, messages: int, descriptors: int) -
                 result = pack(pkgutil.resolve_name(name)(rank, *args))
         except BaseException as error:
             # Tell first, and hold the communicator open, so that no peer's error can arrive sooner.
-            channel.send(_failure(error))
+            channel.send(failure(error, channel.round))
             signal.pause()
             raise
         for descriptor in rank.descriptors.values():
@@ -58,20 +54,6 @@ def main(cache_folder: Path, worker_pid: int, messages: int, descriptors: int) -
         sys.stdout.flush()
         channel.send(Reply(0, result))
         del args, result
-
-
-def _failure(error: BaseException) -> Failure:
-    text = str(error).split("\nStack trace:")[0].strip()
-    if isinstance(error, MemoryError) or any(sign in text for sign in _OUT_OF_MEMORY):
-        return Failure("memory", "an allocation was refused", text)
-    if "No space left on device" in text or "Disk quota exceeded" in text:
-        return Failure("disk", "No space left on device", text)
-    if isinstance(error, InputError):
-        return Failure("input", text)
-    kind = (
-        "peer" if type(error).__name__ == "XGBoostError" and any(s in text for s in _COLLECTIVE) else "raised"
-    )
-    return Failure(kind, f"{type(error).__name__}: {text}", "".join(traceback.format_exception(error)))  # type: ignore[arg-type]
 
 
 if __name__ == "__main__":

@@ -17,7 +17,9 @@ from xgboost import collective
 from xgboost.callback import EarlyStopping, TrainingCallback
 
 from dtrain.data.batch import Array
+from dtrain.messages import Failure
 from dtrain.rank import metrics
+from dtrain.rank.failure import failure
 from dtrain.rank.model import probabilities
 from dtrain.rank.state import Rank, View
 from dtrain.wire import unpack
@@ -53,13 +55,20 @@ class RoundDone:
 
 
 @dataclass(frozen=True)
+class Raised:
+    """A callback raised, and the ranks are stopping."""
+
+    rank: int
+    failure: Failure
+
+
+@dataclass(frozen=True)
 class Progress:
     """All that is needed to go on from the end of a round."""
 
     rounds: int
     booster: bytes = field(repr=False)  # pickled, which unlike a saved model keeps its configuration
     history: History = field(repr=False)
-    finished: bool
 
 
 def start_tracker(rank: Rank, ranks: int, host: str, port: int) -> dict[str, Any]:
@@ -105,7 +114,7 @@ def boost(
         rank.tracker = None
     if job.base is not None:
         train.set_base_margin(own_margin.reshape(train.num_row(), -1) if own_margin.size else own_margin)
-    return rounds.progress(booster, finished=True) if leads else None
+    return rounds.progress(booster) if leads else None
 
 
 def _correct_margins(
@@ -159,12 +168,13 @@ class _Rounds(TrainingCallback):
         self.done = self._first = job.resume.rounds if job.resume else 0
         self._history: History = job.resume.history if job.resume else {}
         self._began = self._checkpoint_due = 0.0
+        self._over = False  # the fit that is being resumed had already stopped early
 
-    def progress(self, booster: xgboost.Booster, *, finished: bool) -> Progress:
+    def progress(self, booster: xgboost.Booster) -> Progress:
         history = {
             name: {metric: list(log) for metric, log in logs.items()} for name, logs in self._history.items()
         }
-        return Progress(self.done, pickle.dumps(booster), history, finished)
+        return Progress(self.done, pickle.dumps(booster), history)
 
     def before_training(self, model: Any) -> Any:
         model.set_attr(best_iteration=None, best_score=None)
@@ -180,13 +190,14 @@ class _Rounds(TrainingCallback):
                         name: {m: [log[index]] for m, log in logs.items()}
                         for name, logs in self._history.items()
                     }
-                    callback.after_iteration(model, index, past)  # type: ignore[arg-type]
+                    self._over = callback.after_iteration(model, index, past)  # type: ignore[arg-type]
         self._began = time.perf_counter()
         return model
 
     def before_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:
-        if not self._job.callbacks:
-            return False
+        self._channel.round = self.done
+        if self._over or not self._job.callbacks:
+            return self._over
         return self._agree(self._ask(self._job.callbacks, "before_iteration", model))
 
     def after_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:
@@ -209,7 +220,7 @@ class _Rounds(TrainingCallback):
             now = time.perf_counter()
             channel.post(RoundDone(self.done - 1, now - self._began, scores))
             if now >= self._checkpoint_due and not stop and self.done < self._job.rounds:
-                channel.post(self.progress(model, finished=False))
+                channel.post(self.progress(model))
                 self._checkpoint_due = now + max((time.perf_counter() - now) / _CHECKPOINT_SHARE, 0.5)
             if self._job.lockstep:
                 channel.send()
@@ -255,8 +266,16 @@ class _Rounds(TrainingCallback):
     def _ask(self, callbacks: Sequence[TrainingCallback], hook: str, model: xgboost.Booster) -> bool:
         stop = False
         for callback in callbacks:
-            with self._running(callback):
-                stop |= bool(getattr(callback, hook)(model, self.done, self._history))
+            try:
+                with self._running(callback):
+                    stop |= bool(getattr(callback, hook)(model, self.done, self._history))
+            except Exception as error:
+                if (cause := failure(error, self.done)).kind != "raised":
+                    raise
+                # Stopping in step, rather than being killed, keeps the matrices for the next trial.
+                self._channel.post(Raised(collective.get_rank(), cause))
+                self._channel.send()
+                return True
         return stop
 
     @staticmethod

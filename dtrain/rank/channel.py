@@ -18,6 +18,7 @@ from dtrain.wire import LENGTH, Blob, pack
 class Channel:
     def __init__(self, line: socket.socket, worker_pid: int) -> None:
         self.steps = 0
+        self.round: int | None = None
         self._socket, self._worker_pid = line, worker_pid
         self._sending = threading.RLock()
         self._working = False
@@ -43,7 +44,7 @@ class Channel:
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        self._working = True
+        self._working, self.round = True, None
         try:
             yield
         finally:
@@ -68,10 +69,10 @@ class Channel:
 
     def _pulse(self) -> Pulse:
         if (running := self._user_code) is None:
-            return Pulse(self.steps)
+            return Pulse(self.steps, self.round)
         frame = sys._current_frames()[threading.main_thread().ident or 0]
         where = f"{running[0]} (at {frame.f_code.co_filename}:{frame.f_lineno})"
-        return Pulse(self.steps, where, time.monotonic() - running[1])
+        return Pulse(self.steps, self.round, where, time.monotonic() - running[1])
 
     def _read(self, size: int) -> Blob:
         blob, done = np.empty(size, np.uint8), 0

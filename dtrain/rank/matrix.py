@@ -9,7 +9,6 @@ import numpy as np
 import psutil
 import pyarrow as pa
 import xgboost
-import xxhash
 
 from dtrain.data import bins
 from dtrain.data.batch import Array, Matrix, is_sparse, stack
@@ -41,17 +40,12 @@ def begin(rank: Rank, keys: Sequence[str], view: View, spare_bytes: int) -> tupl
 
 
 def _census(rank: Rank, view: View) -> Census:
-    rows = blocks = digest = 0
+    rows = blocks = 0
     totals = np.zeros((2, len(view.schema.features)))
     for block in rank.blocks(view):
         rows, blocks = rows + block.x.shape[0], blocks + 1
         totals += bins.totals(block.x, block.roles.get("weight"))
-        parts = [block.x.data, block.x.indices, block.x.indptr] if is_sparse(block.x) else [block.x.T]
-        hashed = xxhash.xxh3_64(seed=block.seed)
-        for part in [*parts, *(block.roles[role] for role in sorted(block.roles))]:
-            hashed.update(np.ascontiguousarray(part).data)
-        digest += hashed.intdigest()
-    return Census(rows, blocks, totals, digest % 2**64)
+    return Census(rows, blocks, totals)
 
 
 def summarise(rank: Rank, view: View, steps: Array, max_bin: int) -> bins.Summary:

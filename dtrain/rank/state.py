@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import gc
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from dtrain import scratch
 from dtrain.data import prepare
 from dtrain.data.batch import Array, Batch, Matrix, concat
 from dtrain.data.schema import Schema
@@ -54,7 +56,6 @@ class Census:
     rows: int
     blocks: int
     totals: Array
-    digest: int  # ranks' digests add up, modulo 2**64, to the same number for any division of the rows
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,8 @@ class Rank:
         self.tracker: xgboost.RabitTracker | None = None
 
     def tidy(self, live: frozenset[str]) -> frozenset[str]:
+        if self.tracker is not None:
+            os._exit(0)  # its fit was cancelled, and a tracker that nobody has joined can't be freed
         self.model = None
         self.matrices = {
             key: kept for key, kept in self.matrices.items() if kept.shards and kept.shards <= live
@@ -84,7 +87,7 @@ class Rank:
 
     def cache_prefix(self, key: str) -> str:
         """Where XGBoost may keep a matrix on disk. The worker removes the folder when this process ends."""
-        self._cache_folder.mkdir(mode=0o700, exist_ok=True)
+        scratch.claim(self._cache_folder)
         return str(self._cache_folder / key)
 
     def read(self, slot: Slot) -> Batch:

@@ -79,8 +79,9 @@ class Recorder:
     def finish(self, error: BaseException | None) -> FitReport:
         self.display.close()
         self._account()
-        self.report.status = "ok" if error is None else type(error).__name__
-        self.report.message = "" if error is None else str(error)
+        self.report.status = "ok"
+        if error is not None:
+            self.report.fail(error)
         return self.report
 
 

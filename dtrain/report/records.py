@@ -6,6 +6,8 @@ import math
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import numpy as np
+
 PHASES = ("queue", "place", "matrix", "boost", "release")
 
 
@@ -46,6 +48,11 @@ class Report:
     status: str = "running"  # then "ok", or the name of the error's class
     message: str = ""
 
+    def fail(self, error: BaseException) -> None:
+        """Record the error, and have it carry this report. Ctrl-C and a callback's own error do too."""
+        self.status, self.message = type(error).__name__, str(error)
+        vars(error)["report"] = self
+
     def to_dict(self) -> dict[str, Any]:
         """The report as strict JSON's types."""
         return {key: jsonable(value) for key, value in asdict(self).items()}
@@ -72,10 +79,34 @@ class FitReport(Report):
     notes: list[str] = field(default_factory=list)
     versions: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def final_round(self) -> Round | None:
+        """The round that the model stands at."""
+        best = [done for done in self.rounds if done.index == self.best_round] or self.rounds[-1:]
+        return best[0] if best else None
+
     def __repr__(self) -> str:
         return (
             f"<FitReport {self.status}: {self.rows:,} rows on {len(self.workers)} workers, "
             f"{len(self.rounds)} rounds, {self.seconds:.2f} s>"
+        )
+
+
+@dataclass
+class CrossValidationReport(Report):
+    scores: dict[str, list[float]] = field(default_factory=dict)
+    fits: list[FitReport] = field(default_factory=list)
+    versions: dict[str, str] = field(default_factory=dict)
+
+    def add(self, fit: FitReport) -> None:
+        self.fits.append(fit)
+        for metric, value in fit.final_round.metrics["validation_0"].items() if fit.final_round else ():
+            self.scores.setdefault(metric, []).append(value)
+
+    def summary(self) -> str:
+        return ", ".join(
+            f"{metric} {np.mean(values):.5g} \N{PLUS-MINUS SIGN} {np.std(values):.2g}"
+            for metric, values in self.scores.items()
         )
 
 
@@ -121,6 +152,17 @@ class SoakReport(Report):
 
     def __repr__(self) -> str:
         return f"<SoakReport {self.status}: {len(self.iterations)} iterations of {self.engine}>"
+
+
+@dataclass(frozen=True)
+class DatasetInfo:
+    name: str
+    rows: int
+    size_bytes: int
+    workers: int
+    whole: bool  # False: a worker that held a part of it is gone
+    idle_seconds: float
+    expires_in_seconds: float
 
 
 def jsonable(value: Any) -> Any:

@@ -1,28 +1,23 @@
-"""A soak test's figures as rows of text, for the terminal, Markdown and HTML alike."""
+"""Figures as rows of text, for the terminal, Markdown and HTML alike."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import median
+from typing import TypeAlias
 
-from dtrain.report.records import Iteration, SoakReport
+from dask.utils import format_bytes, format_time
 
-GROWTH_HEADER = [
-    "Process",
-    "RSS after warm-up",
-    "RSS at the end",
-    "KiB a fit",
-    "Threads a fit",
-    "Descriptors a fit",
-    "Verdict",
-]
+from dtrain.report.records import DatasetInfo, Growth, Iteration, SoakReport
+
+Table: TypeAlias = list[list[str]]  # the first row is the header
 
 
 def mib(size: float) -> str:
     return f"{size / 2**20:,.1f} MiB"
 
 
-def growth_rows(report: SoakReport) -> list[list[str]]:
-    return [
+def growth(processes: Sequence[Growth]) -> Table:
+    return [["Process", "Warm RSS", "Last RSS", "KiB/fit", "Threads/fit", "Files/fit", ""]] + [
         [
             each.process,
             mib(each.first_rss_bytes),
@@ -32,7 +27,28 @@ def growth_rows(report: SoakReport) -> list[list[str]]:
             f"{each.descriptors:+.2f}",
             "LEAK" if each.leaks else "level",
         ]
-        for each in report.growth
+        for each in processes
+    ]
+
+
+def folds(scores: Mapping[str, Sequence[float]]) -> Table:
+    rows = enumerate(zip(*scores.values(), strict=True))
+    return [["Fold", *scores]] + [
+        [str(number), *(f"{value:.5g}" for value in values)] for number, values in rows
+    ]
+
+
+def datasets(infos: Sequence[DatasetInfo]) -> Table:
+    return [["Dataset", "Rows", "Size", "Workers", "Last used", "Expires in"]] + [
+        [
+            info.name,
+            f"{info.rows:,}",
+            format_bytes(info.size_bytes),
+            str(info.workers) if info.whole else "some lost",
+            f"{format_time(info.idle_seconds)} ago",
+            format_time(info.expires_in_seconds),
+        ]
+        for info in infos
     ]
 
 
@@ -68,7 +84,8 @@ def markdown(report: SoakReport) -> str:
     def row(cells: Sequence[str]) -> str:
         return "| " + " | ".join(map(_escape, cells)) + " |"
 
-    table = [row(GROWTH_HEADER), "|---" * len(GROWTH_HEADER) + "|", *map(row, growth_rows(report))]
+    header, *rows = growth(report.growth)
+    table = [row(header), "|---" * len(header) + "|", *map(row, rows)]
     return "\n".join(
         ["## dtrain soak", "", _escape(soak_verdict(report)), "", *(table if report.growth else []), ""]
     )

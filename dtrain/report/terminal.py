@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 import time
 from collections import Counter
-from collections.abc import Sequence
 
 from dask.utils import format_bytes, format_time
 from rich import box
@@ -14,6 +13,7 @@ from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextC
 from rich.table import Table
 
 from dtrain.errors import listing
+from dtrain.report import tables
 from dtrain.report.recorder import Display, describe_metrics
 from dtrain.report.records import FitReport
 
@@ -24,17 +24,28 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "?", text)
 
 
-def as_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
-    table = Table(*map(printable, header), box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for row in rows:
+def _rendered(rows: tables.Table) -> Table:
+    table = Table(*map(printable, rows[0]), box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for row in rows[1:]:
         table.add_row(*map(printable, row))
     return table
 
 
+def _console(*, stderr: bool) -> Console:
+    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    console.width = console.width if console.is_terminal else 200  # a log has no edge to wrap at
+    return console
+
+
+def print_table(rows: tables.Table, if_empty: str) -> None:
+    _console(stderr=False).print(_rendered(rows) if rows[1:] else if_empty)
+
+
 class Terminal(Display):
     def __init__(self, *, quiet: bool = False) -> None:
-        self.console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self.console = _console(stderr=True)
         self._quiet, self._decided = quiet, False
+        self._notes: set[str] = set()
         self._bar = Progress(
             TextColumn("{task.description:8}"),
             BarColumn(24),
@@ -54,12 +65,14 @@ class Terminal(Display):
         if not self._quiet:
             self.console.print(printable(text))
 
-    def table(self, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    def table(self, rows: tables.Table) -> None:
         if not self._quiet:
-            self.console.print(as_table(header, rows))
+            self.console.print(_rendered(rows))
 
     def note(self, text: str) -> None:
-        self.console.print(printable(f"Note: {text}"), style="yellow")
+        if text not in self._notes:  # each fold of a cross-validation has the same
+            self._notes.add(text)
+            self.console.print(printable(f"Note: {text}"), style="yellow")
 
     def phase(self, name: str, total: float | None) -> None:
         if self._task is not None:
@@ -96,10 +109,9 @@ class Terminal(Display):
         self.say(
             f"Trained {rounds} rounds on {workers} worker{'s' * (workers > 1)} in {report.seconds:.2f} s ({phases})"
         )
-        best = [done for done in report.rounds if done.index == report.best_round] or report.rounds[-1:]
-        if best and best[0].metrics:
+        if report.final_round and report.final_round.metrics:
             which = "last round" if report.best_round is None else f"best round, {report.best_round}"
-            self.say(f"Validation ({which}): {describe_metrics(best[0])}")
+            self.say(f"Validation ({which}): {describe_metrics(report.final_round)}")
         peaks: dict[str, int] = {}
         for process, rss in report.peak_rss_bytes.items():
             peaks[process.split()[0]] = max(rss, peaks.get(process.split()[0], 0))

@@ -88,8 +88,7 @@ def soak(
                     on_iteration(done)
         _judge(report, most_bytes)
     except BaseException as error:
-        report.status, report.message = type(error).__name__, str(error)
-        vars(error)["report"] = report
+        report.fail(error)
         raise
     report.status = "ok"
     return report

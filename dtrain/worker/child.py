@@ -8,22 +8,20 @@ import signal
 import socket
 import subprocess
 import sys
-import uuid
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import psutil
 
+from dtrain import scratch
 from dtrain.activity import Activity, Clock
 from dtrain.messages import Event, Failure, Job, Order, Pulse, Reply, Tidy
 from dtrain.wire import LENGTH, Blob, pack, unpack
 
 logger = logging.getLogger("dtrain.rank")
 
-CACHE_PREFIX = "dtrain-cache-"
 _STACK_BYTES = 8 << 20
 _SILENT_SECONDS = 2.0
 _ENVIRONMENT = {
@@ -38,7 +36,7 @@ _ENVIRONMENT = {
 
 class Child:
     def __init__(
-        self, threads: int, scratch: str, clock: Clock, listener: Callable[["Child", Event | Failure], None]
+        self, threads: int, directory: str, clock: Clock, listener: Callable[["Child", Event | Failure], None]
     ) -> None:
         self.holds: frozenset[str] = frozenset()  # the shards that its cached matrices come from
         self.settled_rss_bytes = 0  # when it first held just those
@@ -46,7 +44,7 @@ class Child:
         self.used_at = clock.now()
         self.alive = True
         self._threads, self._clock, self._listener = threads, clock, listener
-        self._cache = Path(scratch, f"{CACHE_PREFIX}{uuid.uuid4().hex}")
+        self._cache = scratch.new_name(directory)
         self._loop = asyncio.get_running_loop()
         self._socket, their_socket = socket.socketpair()
         self._descriptors, their_descriptors = socket.socketpair()
@@ -137,6 +135,10 @@ class Child:
             return int(self._process.memory_info().rss) if self.alive else 0
         except psutil.Error:
             return 0
+
+    @property
+    def busy(self) -> bool:
+        return not self._reply.done()
 
     @property
     def stopped(self) -> bool:

@@ -74,5 +74,7 @@ def predict(
         scores: Scores = unpack(session.from_task(session.run(job, [])))[0]
         values.append(scores.values)
         unseen += scores.unseen
-    result = output.present(np.concatenate(values), schema, parts[1].index if is_pandas(parts[1]) else None)
+    result = output.present(
+        np.concatenate(values), schema, next((p.index for p in parts[1:2] if is_pandas(p)), None)
+    )
     return result, (len(result), unseen)

@@ -18,7 +18,7 @@ from distributed.comm import Comm, get_address_host
 from distributed.protocol import to_serialize
 
 from dtrain import hooks
-from dtrain.messages import Failure, Reply, Request, Sample, Slot, WorkerInfo
+from dtrain.messages import Failure, Named, Reply, Request, Sample, Slot, WorkerInfo
 from dtrain.wire import Blob, unpack
 from dtrain.worker.supervisor import Supervisor
 
@@ -35,6 +35,7 @@ class Session:
     def __init__(self, supervisor: Supervisor, comm: Comm, lease_seconds: float, memory: int | None) -> None:
         self.supervisor, self.worker = supervisor, supervisor.worker
         self.uses: set[str] = set()  # shards
+        self.datasets: set[str] = set()  # named ones, which can't expire meanwhile
         self.queued = False
         self.failed = False
         self._comm, self._lease_seconds = comm, lease_seconds
@@ -101,8 +102,9 @@ class Session:
             self.queued = False
             for task in others:
                 task.cancel()
+            await asyncio.sleep(0)
             if self.supervisor.holder is self:
-                await self.supervisor.end_turn(cleanly=False)
+                await self.supervisor.end_turn(distrust=self.failed)
             for key in drop or ():
                 self.supervisor.drop_shard(key)
 
@@ -182,6 +184,25 @@ class Session:
             self.fail(Failure("peer", f"it couldn't fetch rows from {peer} ({error})"))
             raise
 
+    async def publish(self, named: Named, shards: Sequence[str], placement: Blob) -> None:
+        self._check(shards)
+        self.supervisor.shelf.put(named, shards, placement)
+
+    async def listing(self) -> list[Named]:
+        return self.supervisor.shelf.listing(self.supervisor.shards)
+
+    async def use(self, dataset: str) -> Blob:
+        if (entry := self.supervisor.shelf.entries.get(dataset)) is None:
+            raise Lost("it no longer holds its part of the dataset, which has expired or been dropped")
+        self.datasets.add(dataset)
+        self.supervisor.shelf.touch([dataset])
+        return entry.placement
+
+    async def drop(self, dataset: str) -> None:
+        if (entry := self.supervisor.shelf.entries.pop(dataset, None)) is not None:
+            for key in entry.shards:
+                self.supervisor.drop_shard(key)
+
     async def take_turn(self, shards: Sequence[str], capped: bool) -> None:
         self._check(shards)
         self.queued, self._capped = True, capped
@@ -228,9 +249,7 @@ class Session:
         """Answer a running job."""
         await self.supervisor.rank().send(message)
 
-    async def finish(
-        self, cleanly: bool, released: Sequence[str], scheduler_rss_bytes: int | None
-    ) -> list[str]:
+    async def finish(self, released: Sequence[str], scheduler_rss_bytes: int | None) -> list[str]:
         """Give back the rank, and drop shards whose futures the client has cancelled.
 
         Returns those of their keys that Dask has failed to remove.
@@ -239,8 +258,6 @@ class Session:
         self.uses.clear()
         for key in released:
             supervisor.drop_shard(key)
-        if cleanly and supervisor.holder is self:
-            await asyncio.shield(supervisor.end_turn(cleanly=True))
         await asyncio.shield(self._end())
         await asyncio.shield(supervisor.tidy_if_free())
         if scheduler_rss_bytes is not None:

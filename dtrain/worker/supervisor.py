@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING
 
 import psutil
 
+from dtrain import scratch
 from dtrain.activity import Activity, Clock
 from dtrain.cgroup import host_bytes
 from dtrain.messages import TICK_SECONDS, Event, Failure
 from dtrain.worker.child import Child
 from dtrain.worker.shard import Shard
+from dtrain.worker.shelf import Shelf
 
 if TYPE_CHECKING:
     from distributed import Worker
@@ -36,6 +38,7 @@ class Supervisor:
         self.worker = worker
         self.clock = Clock()
         self.shards: dict[str, Shard] = {}
+        self.shelf = Shelf()
         self.sessions: dict[str, Session] = {}
         self.child: Child | None = None
         self.holder: Session | None = None  # whose turn it is with the rank
@@ -62,7 +65,7 @@ class Supervisor:
         self.shards[key] = Shard(self.worker.local_directory, self._disk)
 
     def drop_shard(self, key: str) -> None:
-        if (shard := self.shards.pop(key, None)) is not None:
+        if not self.shelf.holds(key) and (shard := self.shards.pop(key, None)) is not None:
             shard.close()
             if self.holder is not None and key in self.holder.uses:
                 self.holder.fail(Failure("lost", "the data was released while the call was using it"))
@@ -81,12 +84,14 @@ class Supervisor:
             self.child.kill()
         self.rank()
 
-    async def end_turn(self, *, cleanly: bool) -> None:
+    async def end_turn(self, *, distrust: bool) -> None:
+        """A rank that is between jobs stays, with its matrices. A busy one is killed: nothing else stops it."""
         self.holder = None
         try:
-            await (self._tidy() if cleanly else self._kill())
+            await (self._kill() if distrust or (self.child and self.child.busy) else self._tidy())
         finally:
             self._turn.release()
+            self._disk.submit(scratch.sweep, self.worker.local_directory)
 
     async def tidy_if_free(self) -> None:
         if not self._turn.locked() and self.child and self.child.holds - self.shards.keys():
@@ -135,6 +140,8 @@ class Supervisor:
     def _tick(self) -> None:
         now = self.clock.now()
         self.activity.note(now, sum(self._process.cpu_times()[:2]))
+        self.shelf.touch({name for session in self.sessions.values() for name in session.datasets})
+        self.shelf.expire()
         for key in [key for key in self.shards if key not in self.worker.data]:
             self.drop_shard(key)  # its future was cancelled, or its client has gone
         for session in list(self.sessions.values()):
@@ -157,9 +164,9 @@ class Supervisor:
         """Dask calls this when the worker closes."""
         for session in list(self.sessions.values()):
             session.fail(Failure("lost", "it was shut down or retired"))
+        self.shelf.entries.clear()
         for key in list(self.shards):
             self.drop_shard(key)
         if self._watcher is not None:
             self._watcher.cancel()
         await self._kill()
-        self._disk.shutdown(wait=False)

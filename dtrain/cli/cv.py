@@ -1,0 +1,52 @@
+"""dtrain cv"""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from dtrain.cli import options as shared
+from dtrain.cli import reporting
+
+if TYPE_CHECKING:
+    from dtrain.report.terminal import Terminal
+
+
+@click.command()
+@shared.data
+@shared.dataset
+@shared.training
+@click.option("--folds", type=click.IntRange(2), default=5, show_default=True, metavar="K")
+@click.option(
+    "--stratify/--no-stratify", default=True, help="Give each fold its share of each class. On by default."
+)
+@click.option("-o", "--output", metavar="FILE", help="Write the out-of-fold predictions.")
+@shared.retries
+@shared.cluster
+@reporting.options
+def cv(**options: Any) -> None:
+    """Cross-validate, sending the data once. --group keeps rows together in one fold."""
+    from dtrain.cli.plan import planned
+    from dtrain.client.crossval import cross_validate
+    from dtrain.data.writer import table_writer
+    from dtrain.report import tables
+    from dtrain.report.records import CrossValidationReport
+    from dtrain.score_files import prediction_table
+
+    def validate(terminal: Terminal) -> CrossValidationReport:
+        with planned(options, terminal, group_ranks=False) as (cluster, plan), ExitStack() as stack:
+            write = stack.enter_context(table_writer(options["output"])) if options["output"] else None
+            result = cross_validate(cluster, plan, options["folds"], stratified=options["stratify"])
+            if write is not None:
+                scores = result.predictions if result.proba is None else result.proba
+                write(prediction_table(result.model, {}, scores).append_column("fold", [result.folds]))
+        return result.report
+
+    def summarise(report: CrossValidationReport, terminal: Terminal) -> None:
+        if report.scores:
+            terminal.table(tables.folds(report.scores))
+            terminal.say(report.summary())
+
+    reporting.run(options, CrossValidationReport, validate, summarise)

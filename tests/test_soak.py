@@ -1,0 +1,58 @@
+import json
+import sys
+
+import pytest
+from harness import cli
+
+import dtrain
+
+
+def leak():
+    sys.ballast = [*getattr(sys, "ballast", []), b"x" * (1 << 20)]
+
+
+@pytest.mark.parametrize("process", ["worker w0", "scheduler"])
+def test_planted_leak_is_named(new_rig, process):
+    client = new_rig(1).client
+    plant = client.run_on_scheduler if process == "scheduler" else client.run
+    with pytest.raises(dtrain.LeakDetected, match=rf"^The {process} grows by \S+ [kM]iB a fit.$") as caught:
+        dtrain.soak(client=client, iterations=25, rows=1000, on_iteration=lambda done: plant(leak))
+    assert [each.rss_bytes for each in caught.value.report.growth if each.leaks] == [
+        pytest.approx(1 << 20, rel=0.2)
+    ]
+
+
+def test_chaos_on_its_own_cluster(tmp_path):
+    done = cli(
+        "soak",
+        "--chaos",
+        "--fork",
+        "--iterations",
+        6,
+        "--rows",
+        40_000,
+        "--json",
+        "--markdown",
+        tmp_path / "summary.md",
+    )
+    assert done.returncode == 0, done.stderr
+    iterations = json.loads(done.stdout)["iterations"]
+    assert any(each["fault"] for each in iterations)
+    assert {"client", "scheduler", "worker soak-0", "rank soak-1"} <= iterations[0]["processes"].keys()
+    assert "| scheduler |" in (tmp_path / "summary.md").read_text()
+
+
+def test_chaos_is_refused_on_anyone_elses_cluster(rig):
+    with pytest.raises(dtrain.InputError, match="starts itself"):
+        dtrain.soak(scheduler_file=rig.file, chaos=True)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_both_engines_on_a_users_file(new_rig, tmp_path):
+    (path := tmp_path / "data.csv").write_text("x,y\n" + "1,a\n2,b\n" * 50)
+    file = new_rig(1).file
+    ours, stock = (
+        dtrain.soak(path, "y", scheduler_file=file, iterations=2, engine=engine)
+        for engine in ("dtrain", "stock")
+    )
+    assert ours.iterations[1].metric == pytest.approx(stock.iterations[1].metric, rel=1e-5)
