@@ -39,9 +39,7 @@ def generate(folder: Path) -> None:
 
 
 def client_security(ca_file: str | None, certificate: str | None, key: str | None) -> Security:
-    return Security(
-        tls_ca_file=ca_file, tls_client_cert=certificate, tls_client_key=key, require_encryption=True
-    )
+    return Security(tls_ca_file=ca_file, tls_client_cert=certificate, tls_client_key=key, require_encryption=True)
 
 
 def find(scheduler_file: str | os.PathLike[str]) -> Security | None:

@@ -50,15 +50,16 @@ class Estimator(_Base):
     limits: Limits = Limits()
     report_: FitReport
     _cluster: Cluster | None = None
+    _model: Model | None = None
 
-    def fit(self, X: Any, y: Any = None, **options: Any) -> Self:  # type: ignore[override]
+    def fit(self, X: Any, y: Any = None, **options: Any) -> Self:
         """Fit on the current Dask client or, with none, on a private cluster. See `fit_on` for the options."""
         return self._on_cluster(lambda cluster: self.fit_on(cluster, X, y, **options), needed=True)  # type: ignore[no-any-return]
 
     def fit_on(self, cluster: Cluster, X: Any, y: Any = None, **options: Any) -> Self:
         fitted = fit(cluster, self.plan(X, y, **options))
         self._take(fitted.model)
-        self.evals_result_, self.report_ = fitted.history, fitted.report  # type: ignore[assignment]
+        self.evals_result_, self.report_ = fitted.history, fitted.report
         return self
 
     def plan(
@@ -142,17 +143,10 @@ class Estimator(_Base):
         return self.predict_as("shap", X, base_margin=base_margin, iteration_range=iteration_range)
 
     def predict_as(
-        self,
-        kind: Any,
-        X: Any,
-        validate_features: bool = True,
-        base_margin: Any = None,
-        iteration_range: Any = None,
+        self, kind: Any, X: Any, validate_features: bool = True, base_margin: Any = None, iteration_range: Any = None
     ) -> Any:
         """Columns are always matched by name where there are names, so `validate_features` has no effect."""
-        output = Output(
-            kind, None if iteration_range is None else (int(iteration_range[0]), int(iteration_range[1]))
-        )
+        output = Output(kind, None if iteration_range is None else (int(iteration_range[0]), int(iteration_range[1])))
         model = self.model
         return self._on_cluster(lambda cluster: predict(cluster, model, output, X, base_margin), needed=False)
 
@@ -168,17 +162,15 @@ class Estimator(_Base):
     def model(self) -> Model:
         """The booster with its schema."""
         booster = self.get_booster()
-        if (model := vars(self).get("_model")) is None or model.booster is not booster:
-            vars(self)["_model"] = model = Model.of(booster, self.task, self.missing)
-        return model  # type: ignore[no-any-return]
+        if self._model is None or self._model.booster is not booster:
+            self._model = Model.of(booster, self.task, self.missing)
+        return self._model
 
     def _take(self, model: Model) -> None:
         if model.schema.task != self.task:
-            raise InputError(
-                f"The model was trained to {model.schema.task}, which {type(self).__name__} doesn't do."
-            )
+            raise InputError(f"The model was trained to {model.schema.task}, which {type(self).__name__} doesn't do.")
         self._Booster = model.booster
-        vars(self)["_model"] = model
+        self._model = model
         if model.schema.classes:
             self.n_classes_ = len(model.schema.classes)
 
@@ -198,7 +190,7 @@ class Estimator(_Base):
 
     def bound_to(self, cluster: Cluster) -> Self:
         bound = copy.copy(self)
-        vars(bound).update(_cluster=cluster, _model=self.model)
+        bound._cluster, bound._model = cluster, self.model
         return bound
 
     def _on_cluster(self, work: Callable[[Any], Any], *, needed: bool) -> Any:
@@ -221,18 +213,16 @@ class Estimator(_Base):
             return work(cluster)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            name: value for name, value in vars(self).items() if name not in ("_client", "_cluster", "_model")
-        }
+        return {name: value for name, value in vars(self).items() if name not in ("_client", "_cluster", "_model")}
 
 
-class DaskXGBClassifier(Estimator, xgboost.dask.DaskXGBClassifier):  # type: ignore[misc]
+class DaskXGBClassifier(Estimator, xgboost.dask.DaskXGBClassifier):
     """Takes the parameters of `xgboost.dask.DaskXGBClassifier`, and labels of any type."""
 
     task = "classify"
 
     @property
-    def classes_(self) -> np.ndarray:  # type: ignore[override]
+    def classes_(self) -> np.ndarray:
         return self.model.schema.class_array
 
     def predict_proba(
@@ -246,7 +236,7 @@ class DaskXGBClassifier(Estimator, xgboost.dask.DaskXGBClassifier):  # type: ign
         return self._scored(metrics.accuracy_score, X, y, sample_weight)
 
 
-class DaskXGBRegressor(Estimator, xgboost.dask.DaskXGBRegressor):  # type: ignore[misc]
+class DaskXGBRegressor(Estimator, xgboost.dask.DaskXGBRegressor):
     """Takes the parameters of `xgboost.dask.DaskXGBRegressor`."""
 
     task = "regress"
@@ -256,7 +246,7 @@ class DaskXGBRegressor(Estimator, xgboost.dask.DaskXGBRegressor):  # type: ignor
         return self._scored(metrics.r2_score, X, y, sample_weight)
 
 
-class DaskXGBRanker(Estimator, xgboost.dask.DaskXGBRanker):  # type: ignore[misc]
+class DaskXGBRanker(Estimator, xgboost.dask.DaskXGBRanker):
     """Takes the parameters of `xgboost.dask.DaskXGBRanker`. Query groups always stay whole."""
 
     task = "rank"
@@ -294,7 +284,5 @@ def _open(recipe: Recipe, features: Any, roles: Mapping[str, Any], name: str) ->
         recipe.check_roles(given, name)
         return open_input(features, roles, name)
     if given:
-        raise InputError(
-            f"{name} is placed data, which has its own labels and weights. Give them to `place`."
-        )
+        raise InputError(f"{name} is placed data, which has its own labels and weights. Give them to `place`.")
     return features

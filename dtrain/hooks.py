@@ -12,6 +12,7 @@ from __future__ import annotations
 import types
 from collections.abc import Awaitable, Callable
 from dataclasses import astuple
+from functools import cache
 from typing import Any
 
 import cloudpickle
@@ -37,10 +38,7 @@ def resident(worker: Worker) -> Any:
 
 
 def settle(
-    worker: Worker,
-    supervisor: object,
-    serve: Callable[..., Awaitable[None]],
-    read: Callable[[Slot], Awaitable[Blob]],
+    worker: Worker, supervisor: object, serve: Callable[..., Awaitable[None]], read: Callable[[Slot], Awaitable[Blob]]
 ) -> None:
     async def read_for_peer(slot: list[Any]) -> object:
         return to_serialize(await read(Slot(*slot)))
@@ -74,9 +72,14 @@ async def dial(client: Client, address: str, seconds: float) -> Comm:
     return comm
 
 
+@cache
+def _pickled(function: Callable[..., Any]) -> bytes:
+    return bytes(cloudpickle.dumps(function))
+
+
 async def run(comm: Comm, function: Callable[..., Any], op: str = "run") -> Any:
     """As `Client.run`, but straight to one worker. Raises `RuntimeError` with the worker's words."""
-    await comm.write({"op": op, "function": cloudpickle.dumps(function)})
+    await comm.write({"op": op, "function": _pickled(function)})
     answer = await comm.read()
     if answer["status"] != "OK":
         raise RuntimeError(answer["exception_text"])
@@ -84,16 +87,13 @@ async def run(comm: Comm, function: Callable[..., Any], op: str = "run") -> Any:
 
 
 async def begin_session(comm: Comm, call: str, lease_seconds: float, memory: int | None) -> None:
-    await send_recv(
-        comm, op="dtrain_serve", reply=False, call=call, lease_seconds=lease_seconds, memory=memory
-    )
+    await send_recv(comm, op="dtrain_serve", reply=False, call=call, lease_seconds=lease_seconds, memory=memory)
 
 
-async def begin_feed(comm: Comm) -> None:
-    """Have the scheduler send samples. The functions travel by value, so it needs no dtrain."""
-    limit = types.FunctionType(
-        host_bytes.__code__, {"__builtins__": __builtins__}, None, host_bytes.__defaults__
-    )
+@cache
+def _feed_installer() -> Callable[[Any], None]:
+    """Its functions travel by value, so the scheduler needs no dtrain."""
+    limit = types.FunctionType(host_bytes.__code__, {"__builtins__": __builtins__}, None, host_bytes.__defaults__)
     tick_seconds = TICK_SECONDS
 
     def dtrain_install(dask_scheduler: Any) -> None:
@@ -118,17 +118,20 @@ async def begin_feed(comm: Comm) -> None:
                         "killed_for_memory": {event["worker"]: event["rss"] for _, event in kills},
                     }
                     if addresses != (addresses := set(dask_scheduler.workers)):
-                        fields["workers"] = {
-                            at: str(worker.name) for at, worker in dask_scheduler.workers.items()
-                        }
+                        fields["workers"] = {at: str(worker.name) for at, worker in dask_scheduler.workers.items()}
                     await comm.write(fields)
                     await asyncio.wait([ended], timeout=tick_seconds)
             comm.abort()
 
         dask_scheduler.handlers["dtrain_feed"] = feed
 
+    return dtrain_install
+
+
+async def begin_feed(comm: Comm) -> None:
+    """Have the scheduler send samples."""
     try:
-        await run(comm, dtrain_install, "run_function")
+        await run(comm, _feed_installer(), "run_function")
     except RuntimeError as error:
         raise ClusterUnavailable(
             f"The scheduler can't run dtrain's monitor: {error}\nIt must have the same Python as this client."

@@ -13,7 +13,7 @@ import pyarrow as pa
 from dtrain.data.batch import Array, Batch
 from dtrain.data.encode import Encoder
 from dtrain.data.files import Files, FileSource
-from dtrain.data.output import Output, describe_unseen
+from dtrain.data.output import Output, Scores, describe_unseen
 from dtrain.data.writer import table_writer
 from dtrain.errors import InputError
 from dtrain.rank.model import Model
@@ -45,6 +45,7 @@ def score_files(
             kept.append(columns)
             yield batch
 
+    results: Iterator[list[Scores]]
     with ExitStack() as stack:
         write = stack.enter_context(table_writer(destination))
         if cluster is None:
@@ -54,9 +55,7 @@ def score_files(
             from dtrain.client.call import Call
             from dtrain.client.predict import score_stream
 
-            results = score_stream(
-                stack.enter_context(Call(cluster, recorder)), model, outputs, source, batches()
-            )
+            results = score_stream(stack.enter_context(Call(cluster, recorder)), model, outputs, source, batches())
         for scores in results:
             unseen += scores[0].unseen
             write(prediction_table(model, kept.popleft(), *(each.values for each in scores)))
@@ -68,16 +67,12 @@ def score_files(
     return encoder.profile.rows
 
 
-def prediction_table(
-    model: Model, kept: dict[str, Any], scores: Array, shap: Array | None = None
-) -> pa.Table:
+def prediction_table(model: Model, kept: dict[str, Any], scores: Array, shap: Array | None = None) -> pa.Table:
     """`scores` are probabilities for a classifier, and predictions for any other model."""
     schema = model.schema
     predicted = schema.class_array[model.decide(scores)] if schema.classes else scores
     targets = [f"_{number}" for number in range(predicted.shape[1])] if predicted.ndim > 1 else [""]
-    columns = {
-        f"prediction{target}": values for target, values in zip(targets, _columns(predicted), strict=True)
-    }
+    columns = {f"prediction{target}": values for target, values in zip(targets, _columns(predicted), strict=True)}
     if schema.classes:
         targets = targets if schema.multilabel else [f"_{label}" for label in schema.classes]
         columns |= {f"proba{target}": values for target, values in zip(targets, scores.T, strict=True)}

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Self
 
+from dask.utils import format_bytes, format_time
 from distributed import Client, Security
 
 from dtrain.client import connect, named
@@ -17,6 +18,7 @@ from dtrain.client.place import place, place_and_keep
 from dtrain.client.sources import open_input
 from dtrain.errors import InputError
 from dtrain.limits import Limits, seconds
+from dtrain.report.notebook import usual_display
 from dtrain.report.recorder import Display, Recorder
 from dtrain.report.records import DatasetInfo
 
@@ -101,7 +103,7 @@ class Trainer:
         replace: bool = False,
     ) -> Dataset:
         source, keep_seconds = open_input(features, roles), seconds("expires_after", expires_after)
-        with Call(self.cluster, Recorder(display)) as call:
+        with Call(self.cluster, Recorder(display or usual_display())) as call:
             if name is not None and not replace:
                 named.check_free(call, name)
             if name is not None:
@@ -181,4 +183,18 @@ class Trainer:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<Trainer: {'closed' if self._closed else getattr(self.client.scheduler, 'address', 'no scheduler')}>"
+        return f"<Trainer: {'closed' if self._closed else self._cluster.address}>"
+
+    def _repr_html_(self) -> str:
+        from dtrain.report.page import card
+
+        if self._closed:
+            return card("Trainer, closed", {})
+        limits = self.limits
+        facts = {
+            "Cluster": "private, in this process" if self._cluster.embedded else self._cluster.address,
+            "Memory": f"{format_bytes(limits.memory)} a worker" if limits.memory else "each worker's own limit",
+            "Stall limit": format_time(limits.stall_timeout),
+            "Time limit": limits.timeout and format_time(limits.timeout),
+        }
+        return card("Trainer", facts)

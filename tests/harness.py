@@ -88,10 +88,7 @@ class Rig:
         arguments += ["--nanny" if nanny else "--no-nanny", "--local-directory", str(self.folder / name)]
         # As on a real cluster, the workers can't import the tests or see their relative paths.
         self.launcher.start_worker(
-            name,
-            arguments,
-            environment,
-            ("env", "-C", "/", sys.executable, "-m", "distributed.cli.dask_worker"),
+            name, arguments, environment, ("env", "-C", "/", sys.executable, "-m", "distributed.cli.dask_worker")
         )
 
     def heal(self):
@@ -139,7 +136,7 @@ class Rig:
         deadline = time.monotonic() + seconds
         while (held := self.held(workers)) and time.monotonic() < deadline:
             time.sleep(0.05)
-        assert held == []
+        assert not held, held
 
     def close(self):
         try:

@@ -54,14 +54,9 @@ def test_several_targets_and_labels(trainer, strategy):
     params = {"n_estimators": 3, "multi_strategy": strategy}
     targets = pd.DataFrame({"u": target, "v": X.d})
     ours = trainer.fit(DaskXGBRegressor(**params), X, targets, eval_set=[(X[:3], targets[:3])])
-    np.testing.assert_allclose(
-        ours.predict(X), xgboost.XGBRegressor(**params).fit(X, targets).predict(X), atol=1e-5
-    )
+    np.testing.assert_allclose(ours.predict(X), xgboost.XGBRegressor(**params).fit(X, targets).predict(X), atol=1e-5)
     labels = (targets > 0).astype(int)
-    ours, plain = (
-        trainer.fit(DaskXGBClassifier(**params), X, labels),
-        xgboost.XGBClassifier(**params).fit(X, labels),
-    )
+    ours, plain = (trainer.fit(DaskXGBClassifier(**params), X, labels), xgboost.XGBClassifier(**params).fit(X, labels))
     np.testing.assert_array_equal(trainer.predict(ours, X), plain.predict(X))
 
 
@@ -101,9 +96,7 @@ def test_adding_to_a_model_with_other_cuts(trainer):
     margin = base.predict(fine, output_margin=True)
     rest = trainer.fit(DaskXGBClassifier(n_estimators=3, max_bin=8), fine, truth, base_margin=margin)
     assert model.get_booster().num_boosted_rounds() == 8
-    np.testing.assert_allclose(
-        model.predict_proba(fine), rest.predict_proba(fine, base_margin=margin), atol=1e-5
-    )
+    np.testing.assert_allclose(model.predict_proba(fine), rest.predict_proba(fine, base_margin=margin), atol=1e-5)
     np.testing.assert_array_equal(before.predict_proba(fine), after.predict_proba(fine))
 
 
@@ -117,12 +110,7 @@ def test_metrics_cover_all_rows_though_the_positives_are_on_one_worker(trainer, 
     trainer.fit(model, X, y, eval_set=[(valid, truth)], sample_weight_eval_set=[weight])
     scores, logs = model.predict_proba(valid)[:, 1], model.evals_result()["validation_0"]
     assert list(logs) == ["auc", "logloss", "aucpr", "brier_score_loss"]
-    references = [
-        metrics.roc_auc_score,
-        metrics.log_loss,
-        metrics.average_precision_score,
-        metrics.brier_score_loss,
-    ]
+    references = [metrics.roc_auc_score, metrics.log_loss, metrics.average_precision_score, metrics.brier_score_loss]
     for log, reference in zip(logs.values(), references, strict=True):
         assert log[-1] == pytest.approx(reference(truth, scores, sample_weight=weight), abs=1e-6)
 
@@ -133,11 +121,7 @@ def test_multiclass_auc_drives_early_stopping(trainer):
     model = DaskXGBClassifier(eval_metric="auc", early_stopping_rounds=2, learning_rate=1, max_depth=9)
     trainer.fit(model, X, y + (X.d > 1), eval_set=[(valid, truth)])
     expected = metrics.roc_auc_score(truth, model.predict_proba(valid), multi_class="ovr", average="weighted")
-    assert (
-        model.best_score
-        == max(model.evals_result()["validation_0"]["auc"])
-        == pytest.approx(expected, abs=1e-6)
-    )
+    assert model.best_score == max(model.evals_result()["validation_0"]["auc"]) == pytest.approx(expected, abs=1e-6)
 
 
 def test_validation_far_outside_the_training_range(trainer):
@@ -155,9 +139,7 @@ def test_fewer_validation_rows_than_workers(trainer):
     trainer.fit(model, coded, y, eval_set=[(coded[:3], truth)])
     scores = model.predict_proba(coded[:3])[:, 1]
     expected = [f(truth, scores) for f in (metrics.log_loss, metrics.roc_auc_score, metrics.brier_score_loss)]
-    assert [log[-1] for log in model.evals_result()["validation_0"].values()] == pytest.approx(
-        expected, abs=1e-6
-    )
+    assert [log[-1] for log in model.evals_result()["validation_0"].values()] == pytest.approx(expected, abs=1e-6)
 
 
 def test_callback_that_stops_one_rank_stops_them_all(trainer):
@@ -165,17 +147,13 @@ def test_callback_that_stops_one_rank_stops_them_all(trainer):
         def after_iteration(self, model, epoch, evals_log):
             return epoch == 2 and xgboost.collective.get_rank() == 1
 
-    assert (
-        trainer.fit(DaskXGBClassifier(callbacks=[StopOnOne()]), X, y).get_booster().num_boosted_rounds() == 3
-    )
+    assert trainer.fit(DaskXGBClassifier(callbacks=[StopOnOne()]), X, y).get_booster().num_boosted_rounds() == 3
 
 
 def test_early_stopping_callback(trainer):
     stop = xgboost.callback.EarlyStopping(rounds=2, save_best=True)
     model = trainer.fit(DaskXGBClassifier(callbacks=[stop], learning_rate=1), X, y, eval_set=[table(500, 1)])
-    assert (
-        model.get_booster().num_boosted_rounds() == model.best_iteration + 1 == len(model.report_.rounds) - 2
-    )
+    assert model.get_booster().num_boosted_rounds() == model.best_iteration + 1 == len(model.report_.rounds) - 2
 
 
 def ndcg(relevance, scores):
@@ -215,9 +193,7 @@ def test_survival_bounds(trainer):
     lower = np.exp(target / 3)
     upper = np.where(X.d > 0, np.inf, lower)
     model = DaskXGBRegressor(n_estimators=3, objective="survival:aft")
-    trainer.fit(
-        model, X, label_lower_bound=lower, label_upper_bound=upper, eval_set=[(X[:5], lower[:5], upper[:5])]
-    )
+    trainer.fit(model, X, label_lower_bound=lower, label_upper_bound=upper, eval_set=[(X[:5], lower[:5], upper[:5])])
     matrix = xgboost.DMatrix(X, label_lower_bound=lower, label_upper_bound=upper)
     np.testing.assert_allclose(
         model.predict(X), xgboost.train({"objective": "survival:aft"}, matrix, 3).predict(matrix), rtol=1e-5

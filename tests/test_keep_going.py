@@ -42,9 +42,7 @@ def test_resume_keeps_history_and_early_stopping(trainer, solo, tmp_path, from_f
     cut = whole.best_iteration + 3  # two rounds of patience are already spent
     path = tmp_path / "checkpoint"
     trainer.fit(model(cut), X, y, eval_set=[VALID], checkpoint=path)
-    resumed = solo.fit(
-        model(), X, y, eval_set=[VALID], resume=path if from_file else dtrain.Checkpoint.load(path)
-    )
+    resumed = solo.fit(model(), X, y, eval_set=[VALID], resume=path if from_file else dtrain.Checkpoint.load(path))
     assert [done.index for done in resumed.report_.rounds] == [cut, cut + 1]
     assert resumed.best_iteration == whole.best_iteration
     assert resumed.evals_result()["validation_0"]["logloss"] == pytest.approx(
@@ -73,27 +71,8 @@ def test_error_carries_a_checkpoint_that_fits_only_the_same_fit(trainer):
 
 def test_killed_client_resumes_from_its_file(rig, tmp_path):
     X.assign(y=y).to_parquet(tmp_path / "data.parquet")
-    arguments = [
-        "fit",
-        "data.parquet",
-        "--label",
-        "y",
-        "--scheduler-file",
-        rig.file,
-        "-p",
-        "max_depth=2",
-        "-p",
-    ]
-    command = [
-        sys.executable,
-        "-m",
-        "dtrain",
-        *arguments,
-        "n_estimators=999999",
-        "--checkpoint",
-        "kept",
-        "-q",
-    ]
+    arguments = ["fit", "data.parquet", "--label", "y", "--scheduler-file", rig.file, "-p", "max_depth=2", "-p"]
+    command = [sys.executable, "-m", "dtrain", *arguments, "n_estimators=999999", "--checkpoint", "kept", "-q"]
     with subprocess.Popen(command, cwd=tmp_path) as process:
         eventually((tmp_path / "kept").exists, 60)
         process.kill()
@@ -104,9 +83,7 @@ def test_killed_client_resumes_from_its_file(rig, tmp_path):
         same(resumed, trainer.fit(DaskXGBClassifier(n_estimators=rounds, max_depth=2), X, y))
 
 
-@pytest.mark.parametrize(
-    ("seed", "placed", "frozen"), [(0, False, False), (1, True, False), (2, False, True)]
-)
+@pytest.mark.parametrize(("seed", "placed", "frozen"), [(0, False, False), (1, True, False), (2, False, True)])
 def test_recovery_gives_the_undisturbed_model(rig, seed, placed, frozen):
     victim, at = rig.process(f"w{seed}"), [random.Random(seed).randrange(11)]
 
@@ -119,9 +96,7 @@ def test_recovery_gives_the_undisturbed_model(rig, seed, placed, frozen):
         calm = trainer.fit(DaskXGBClassifier(n_estimators=12), X, y)
         data = [trainer.place(X, y)] if placed else [X, y]
         try:
-            model = trainer.fit(
-                DaskXGBClassifier(n_estimators=12), *data, eval_set=[VALID], on_round=strike, retries=1
-            )
+            model = trainer.fit(DaskXGBClassifier(n_estimators=12), *data, eval_set=[VALID], on_round=strike, retries=1)
         finally:
             frozen and victim.resume()
         same(model, calm)
@@ -153,9 +128,7 @@ def test_named_dataset_serves_other_processes(rig, trainer, tmp_path):
         trainer.place(X, y, name="[b]ig")
     model = trainer.fit(DaskXGBClassifier(n_estimators=2), trainer.dataset("[b]ig"))
     same(model, trainer.fit(DaskXGBClassifier(n_estimators=2), X, y))
-    report = json.loads(
-        cli("fit", "--dataset", "[b]ig", "-p", "n_estimators=2", "--json", *where, cwd=tmp_path).stdout
-    )
+    report = json.loads(cli("fit", "--dataset", "[b]ig", "-p", "n_estimators=2", "--json", *where, cwd=tmp_path).stdout)
     assert (report["matrix"], report["rows"], report["phases"]["place"]) == ("cached", ROWS, 0)
     assert "[b]ig     60,000" in cli("datasets", *where).stdout
     trainer.place(X[:9], y[:9], name="[b]ig", replace=True)
@@ -197,15 +170,11 @@ def test_matrix_too_large_for_memory_goes_to_disk_and_leaves_no_file(new_rig, so
     with rig.trainer() as trainer:
         usual = trainer.fit(model(), values, labels)
         idle = trainer.fit(model(), values[:9], labels[:9]).report_.rounds[0].rss_bytes
-    budget = max(idle.get(f"worker {name}", 0) + idle.get(f"rank {name}", 0) for name in rig.names) + (
-        170 << 20
-    )
+    budget = max(idle.get(f"worker {name}", 0) + idle.get(f"rank {name}", 0) for name in rig.names) + (170 << 20)
     with rig.trainer(memory=budget) as trainer, trainer.place(values, labels) as data:
         fitted = trainer.fit(model(), data)
         assert fitted.report_.matrix == "on disk" and "from its disk" in fitted.report_.notes[0] and cached()
-        np.testing.assert_allclose(
-            fitted.predict_proba(values[:9999]), usual.predict_proba(values[:9999]), atol=1e-6
-        )
+        np.testing.assert_allclose(fitted.predict_proba(values[:9999]), usual.predict_proba(values[:9999]), atol=1e-6)
         with pytest.raises(dtrain.WorkerLost):
             trainer.fit(model(999), data, on_round=lambda done: rig.process("w0").kill())
         left = cached()
@@ -220,21 +189,14 @@ def test_cross_validation_equals_fitting_each_fold_by_hand(trainer, kind):
     features, labels = table()
     groups = np.array(list("pqrstu"))[np.arange(ROWS) % 6] if kind == "grouped" else None
     result = trainer.cross_validate(
-        DaskXGBClassifier(n_estimators=3),
-        features,
-        labels,
-        folds=3,
-        stratified=kind == "stratified",
-        groups=groups,
+        DaskXGBClassifier(n_estimators=3), features, labels, folds=3, stratified=kind == "stratified", groups=groups
     )
     assert [fit.phases["place"] for fit in result.report.fits] == [0, 0, 0]
     for fold in range(3):
         held = result.folds == fold
         plain = xgboost.XGBClassifier(n_estimators=3).fit(features[~held], labels[~held])
         np.testing.assert_allclose(result.proba[held], plain.predict_proba(features[held]), atol=1e-6)
-        assert result.scores["logloss"][fold] == pytest.approx(
-            log_loss(labels[held], result.proba[held]), abs=1e-6
-        )
+        assert result.scores["logloss"][fold] == pytest.approx(log_loss(labels[held], result.proba[held]), abs=1e-6)
         assert held.sum() == pytest.approx(ROWS / 3, abs=8)
         assert kind != "stratified" or labels[held].sum() == pytest.approx(labels.sum() / 3, abs=4)
         assert kind != "grouped" or len(set(groups[held])) == 2
@@ -248,18 +210,7 @@ def test_more_folds_than_groups(trainer):
 def test_cv_command(tmp_path):
     X.assign(y=X.a * 2)[:500].to_csv(tmp_path / "data.csv", index=False)
     done = cli(
-        "cv",
-        "data.csv",
-        "--label",
-        "y",
-        "--folds",
-        3,
-        "--early-stop",
-        2,
-        "--json",
-        "-o",
-        "oof.csv",
-        cwd=tmp_path,
+        "cv", "data.csv", "--label", "y", "--folds", 3, "--early-stop", 2, "--json", "-o", "oof.csv", cwd=tmp_path
     )
     out_of_fold = pd.read_csv(tmp_path / "oof.csv")
     errors = ((out_of_fold.prediction - X.a[:500] * 2) ** 2).groupby(out_of_fold.fold).mean() ** 0.5
@@ -277,15 +228,11 @@ def test_pruned_and_failed_trials_cost_the_next_one_nothing(trainer):
             if trial.number == 2:
                 raise ArithmeticError
 
-        model = DaskXGBClassifier(
-            n_estimators=6, learning_rate=trial.suggest_float("rate", 0.001, 1, log=True)
-        )
+        model = DaskXGBClassifier(n_estimators=6, learning_rate=trial.suggest_float("rate", 0.001, 1, log=True))
         matrices.append(trainer.fit(model, data, eval_set=[valid], on_round=on_round).report_.matrix)
         return model.evals_result()["validation_0"]["logloss"][-1]
 
-    study = optuna.create_study(
-        sampler=optuna.samplers.RandomSampler(0), pruner=optuna.pruners.MedianPruner(3)
-    )
+    study = optuna.create_study(sampler=optuna.samplers.RandomSampler(0), pruner=optuna.pruners.MedianPruner(3))
     with trainer.place(X, y) as data, trainer.place(*VALID) as valid:
         study.optimize(objective, n_trials=12, catch=ArithmeticError)
     assert {trial.state.name for trial in study.trials} == {"COMPLETE", "PRUNED", "FAIL"}

@@ -17,9 +17,7 @@ def test_planted_leak_is_named(new_rig, process):
     plant = client.run_on_scheduler if process == "scheduler" else client.run
     with pytest.raises(dtrain.LeakDetected, match=rf"^The {process} grows by \S+ [kM]iB a fit.$") as caught:
         dtrain.soak(client=client, iterations=25, rows=1000, on_iteration=lambda done: plant(leak))
-    assert [each.rss_bytes for each in caught.value.report.growth if each.leaks] == [
-        pytest.approx(1 << 20, rel=0.2)
-    ]
+    assert [each.rss_bytes for each in caught.value.report.growth if each.leaks] == [pytest.approx(1 << 20, rel=0.2)]
 
 
 def test_chaos_on_its_own_cluster(tmp_path):
@@ -52,7 +50,6 @@ def test_both_engines_on_a_users_file(new_rig, tmp_path):
     (path := tmp_path / "data.csv").write_text("x,y\n" + "1,a\n2,b\n" * 50)
     file = new_rig(1).file
     ours, stock = (
-        dtrain.soak(path, "y", scheduler_file=file, iterations=2, engine=engine)
-        for engine in ("dtrain", "stock")
+        dtrain.soak(path, "y", scheduler_file=file, iterations=2, engine=engine) for engine in ("dtrain", "stock")
     )
     assert ours.iterations[1].metric == pytest.approx(stock.iterations[1].metric, rel=1e-5)

@@ -26,10 +26,7 @@ def mixed(rows=ROWS, digits=1):
 def test_same_model_on_one_two_and_three_workers(solo, trainer):
     X, y, weight = mixed(digits=6)
     with dtrain.Trainer(workers=2) as pair:
-        models = [
-            t.fit(DaskXGBClassifier(n_estimators=8), X, y, sample_weight=weight)
-            for t in (solo, pair, trainer)
-        ]
+        models = [t.fit(DaskXGBClassifier(n_estimators=8), X, y, sample_weight=weight) for t in (solo, pair, trainer)]
     assert [len(model.report_.workers) for model in models] == [1, 2, 3]
     for model in models[1:]:
         np.testing.assert_allclose(model.predict_proba(X), models[0].predict_proba(X), atol=1e-6)
@@ -51,24 +48,11 @@ def test_loss_is_within_noise_of_plain_on_skewed_weighted_and_rare_columns(train
     skewed, spiked = rng.lognormal(0, 3, rows), rng.normal(size=rows) * (rng.random(rows) < 0.03)
     rare, far = (rng.random(rows) < 0.001) * 1.0, 1e6 + rng.normal(size=rows) * 50
     X = np.column_stack([skewed, spiked, rare, far])
-    y = (
-        np.sin(np.log(skewed))
-        + 3 * np.sin(3 * spiked)
-        + 9 * rare
-        + (far - 1e6) / 50
-        + rng.normal(size=rows) / 3
-    )
-    weight, train, test = (
-        rng.lognormal(size=rows) * (1 + 20 * (skewed > 50)),
-        slice(80_000),
-        slice(80_000, None),
-    )
+    y = np.sin(np.log(skewed)) + 3 * np.sin(3 * spiked) + 9 * rare + (far - 1e6) / 50 + rng.normal(size=rows) / 3
+    weight, train, test = (rng.lognormal(size=rows) * (1 + 20 * (skewed > 50)), slice(80_000), slice(80_000, None))
     ours = trainer.fit(DaskXGBRegressor(n_estimators=40), X[train], y[train], sample_weight=weight[train])
     plain = xgboost.XGBRegressor(n_estimators=40).fit(X[train], y[train], sample_weight=weight[train])
-    losses = [
-        root_mean_squared_error(y[test], m.predict(X[test]), sample_weight=weight[test])
-        for m in (ours, plain)
-    ]
+    losses = [root_mean_squared_error(y[test], m.predict(X[test]), sample_weight=weight[test]) for m in (ours, plain)]
     assert losses[0] < 1.02 * losses[1]
 
 
@@ -91,9 +75,7 @@ def test_plain_xgboost_loads_the_model_with_categories_in_any_order(trainer, tmp
     np.testing.assert_array_equal(loaded.predict_proba(other), model.predict_proba(X))
 
 
-@pytest.mark.parametrize(
-    "labels", [[9, 2, 5], ["é", "ü", "中"], [True, False], [0.5, -1.5], [2**60, 2**60 + 1]]
-)
+@pytest.mark.parametrize("labels", [[9, 2, 5], ["é", "ü", "中"], [True, False], [0.5, -1.5], [2**60, 2**60 + 1]])
 def test_labels_come_back_as_they_were(solo, tmp_path, labels):
     X = np.arange(300)[:, None] % len(labels)
     y = [labels[value] for value in X[:, 0]]
@@ -149,27 +131,19 @@ def test_nothing_is_held_the_moment_a_fit_returns(rig, trainer):
 
 def test_scheduler_never_imports_xgboost_or_dtrain(rig, trainer):
     trainer.predict(trainer.fit(DaskXGBClassifier(n_estimators=2), *table()), table()[0])
-    assert (
-        rig.client.run_on_scheduler(lambda: {"xgboost", "dtrain"} & __import__("sys").modules.keys()) == set()
-    )
+    assert rig.client.run_on_scheduler(lambda: {"xgboost", "dtrain"} & __import__("sys").modules.keys()) == set()
 
 
 def test_report(trainer):
     X, y = table()
     seen = []
     model = trainer.fit(
-        DaskXGBClassifier(n_estimators=50),
-        X,
-        y,
-        eval_set=[(X, y)],
-        on_round=lambda r: seen.append(r) or r.index == 4,
+        DaskXGBClassifier(n_estimators=50), X, y, eval_set=[(X, y)], on_round=lambda r: seen.append(r) or r.index == 4
     )
     report = model.report_
     assert model.get_booster().num_boosted_rounds() == 5
     assert seen == report.rounds
-    assert [done.metrics["validation_0"]["logloss"] for done in seen] == model.evals_result()["validation_0"][
-        "logloss"
-    ]
+    assert [done.metrics["validation_0"]["logloss"] for done in seen] == model.evals_result()["validation_0"]["logloss"]
     processes = {"client", "scheduler", *(f"{kind} w{n}" for kind in ("worker", "rank") for n in range(3))}
     assert all(done.rss_bytes.keys() == processes and min(done.rss_bytes.values()) > 1e7 for done in seen)
     assert list(report.phases) == ["queue", "place", "matrix", "boost", "release"]

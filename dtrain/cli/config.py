@@ -39,16 +39,8 @@ def defaults(commands: Mapping[str, click.Command]) -> dict[str, dict[str, Any]]
     for name, command in commands.items():
         parameters, own = _parameters(command), tables.get(name, {})
         _refuse_unknown(own, list(parameters))
-        hidden = (
-            set()
-            if name == "fit"
-            else _FOR_TRAINING
-            if name in ("predict", "report", "datasets")
-            else {"output"}
-        )
-        shared = {
-            key: value for key, value in settings.items() if _spelling(key) in parameters.keys() - hidden
-        }
+        hidden = set() if name == "fit" else _FOR_TRAINING if name in ("predict", "report", "datasets") else {"output"}
+        shared = {key: value for key, value in settings.items() if _spelling(key) in parameters.keys() - hidden}
         result[name] = {
             str(parameters[_spelling(key)].name): _value(parameters[_spelling(key)], value)
             for key, value in (shared | own).items()
@@ -75,9 +67,7 @@ def _refuse_unknown(settings: Mapping[str, Any], known: list[str]) -> None:
             close = "".join(
                 f" Did you mean {match!r}?" for match in difflib.get_close_matches(_spelling(key), known, 1)
             )
-            raise InputError(
-                f"{PATH} has an unknown key, {key!r}.{close} XGBoost's parameters go under [params]."
-            )
+            raise InputError(f"{PATH} has an unknown key, {key!r}.{close} XGBoost's parameters go under [params].")
 
 
 def _value(parameter: click.Parameter, value: Any) -> Any:

@@ -19,9 +19,7 @@ if TYPE_CHECKING:
 @shared.dataset
 @shared.training
 @click.option("--folds", type=click.IntRange(2), default=5, show_default=True, metavar="K")
-@click.option(
-    "--stratify/--no-stratify", default=True, help="Give each fold its share of each class. On by default."
-)
+@click.option("--stratify/--no-stratify", default=True, help="Give each fold its share of each class. On by default.")
 @click.option("-o", "--output", metavar="FILE", help="Write the out-of-fold predictions.")
 @shared.retries
 @shared.cluster

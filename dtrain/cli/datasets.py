@@ -28,9 +28,7 @@ def place(**options: Any) -> None:
         data = trainer.place_roles(
             files, roles, terminal, options["name"], options["expires_after"], options["replace"]
         )
-    terminal.say(
-        f"Placed {data.rows:,} rows as {data.name!r}. It expires when unused for {options['expires_after']}."
-    )
+    terminal.say(f"Placed {data.rows:,} rows as {data.name!r}. It expires when unused for {options['expires_after']}.")
 
 
 @click.command()

@@ -26,9 +26,7 @@ if TYPE_CHECKING:
     metavar="SHARE",
     help="Hold out this share of the rows instead.",
 )
-@click.option(
-    "-o", "--output", default="model.json", metavar="FILE", help="The model. By default, model.json."
-)
+@click.option("-o", "--output", default="model.json", metavar="FILE", help="The model. By default, model.json.")
 @click.option("--checkpoint", metavar="FILE", help="Keep a recent checkpoint here.")
 @click.option("--resume", metavar="FILE", help="Go on from a checkpoint.")
 @shared.retries
@@ -47,19 +45,14 @@ def fit(**options: Any) -> None:
             raise InputError("Pass --valid or --valid-fraction, not both.")
         with planned(options, terminal, group_ranks=True) as (cluster, plan):
             plan = replace(
-                plan,
-                held_out=fraction and (0, fraction),
-                resume=options["resume"],
-                checkpoint=options["checkpoint"],
+                plan, held_out=fraction and (0, fraction), resume=options["resume"], checkpoint=options["checkpoint"]
             )
             try:
                 fitted = fit(cluster, plan)
             except (KeyboardInterrupt, SystemExit) as error:
                 if checkpoint := getattr(error, "checkpoint", None):
                     checkpoint.save(path := options["checkpoint"] or f"{output}.checkpoint")
-                    terminal.note(
-                        f"Saved {checkpoint.rounds} rounds. To go on, run again with --resume {path}"
-                    )
+                    terminal.note(f"Saved {checkpoint.rounds} rounds. To go on, run again with --resume {path}")
                 raise
             fitted.model.save(output)
         return fitted.report

@@ -5,7 +5,7 @@ import sys
 
 import click
 
-from dtrain.cli import config, cv, datasets, fit, predict, soak
+from dtrain.cli import config, cv, datasets, fit, predict, reporting, soak
 from dtrain.errors import DtrainError
 from dtrain.version import __version__
 
@@ -21,7 +21,7 @@ def dtrain(context: click.Context) -> None:
     context.default_map = config.defaults(dtrain.commands)
 
 
-for command in (fit.fit, predict.predict, cv.cv, datasets.place, datasets.datasets, soak.soak):
+for command in (fit.fit, predict.predict, cv.cv, datasets.place, datasets.datasets, soak.soak, reporting.report):
     dtrain.add_command(command)
 
 

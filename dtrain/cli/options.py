@@ -35,9 +35,7 @@ def group(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
 class _Param(click.ParamType):  # type: ignore[type-arg]
     name = "NAME=VALUE"
 
-    def convert(
-        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
-    ) -> tuple[str, Any]:
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> tuple[str, Any]:
         if isinstance(value, tuple):  # from dtrain.toml
             return value
         name, equals, text = (part.strip() for part in str(value).partition("="))
@@ -51,9 +49,7 @@ class _Param(click.ParamType):  # type: ignore[type-arg]
 
 reading = group(
     click.option("--drop", multiple=True, metavar="COL", help="Leave a column out. Repeatable."),
-    click.option(
-        "--na", multiple=True, metavar="TEXT", help="One more spelling of a missing value. Repeatable."
-    ),
+    click.option("--na", multiple=True, metavar="TEXT", help="One more spelling of a missing value. Repeatable."),
     click.option("--encoding", default="utf-8", metavar="NAME", help="Of text files, if not UTF-8."),
     click.option("--header/--no-header", default=None, help="Whether text files have one. Usually detected."),
     click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark, where it is ambiguous."),
@@ -63,14 +59,10 @@ data = group(
     click.argument("data", nargs=-1),
     click.option("--label", metavar="COL", help="The column to predict: a name, or a position from 0."),
     click.option("--weight", metavar="COL", help="Each row's weight."),
-    click.option(
-        "--group", metavar="COL", help="Each row's query, for ranking; or what folds keep together."
-    ),
+    click.option("--group", metavar="COL", help="Each row's query, for ranking; or what folds keep together."),
     click.option("--lower-bound", metavar="COL", help="For survival times, in place of --label."),
     click.option("--upper-bound", metavar="COL", help="Goes with --lower-bound; inf means censored."),
-    click.option(
-        "--categorical", multiple=True, metavar="COL", help="Read a column as categories. Repeatable."
-    ),
+    click.option("--categorical", multiple=True, metavar="COL", help="Read a column as categories. Repeatable."),
     click.option("--drop-unlabeled", is_flag=True, help="Leave out rows that have no label."),
     reading,
     click.option("--on-workers", is_flag=True, help="Have the workers read the files themselves."),
@@ -81,17 +73,11 @@ training = group(
         type=click.Choice(["classify", "regress", "rank"], case_sensitive=False),
         help="By default a text, boolean or two-valued label classifies, and other numbers regress.",
     ),
-    click.option(
-        "-p", "--param", "params", multiple=True, type=_Param(), help="An XGBoost parameter. Repeatable."
-    ),
-    click.option(
-        "--early-stop", type=click.IntRange(1), metavar="ROUNDS", help="Stop after so many without gain."
-    ),
+    click.option("-p", "--param", "params", multiple=True, type=_Param(), help="An XGBoost parameter. Repeatable."),
+    click.option("--early-stop", type=click.IntRange(1), metavar="ROUNDS", help="Stop after so many without gain."),
 )
 address = group(
-    click.option(
-        "--scheduler-file", metavar="FILE", help="The cluster to use. By default, a private local one."
-    ),
+    click.option("--scheduler-file", metavar="FILE", help="The cluster to use. By default, a private local one."),
     click.option("--scheduler", metavar="ADDRESS", help="The cluster, by its scheduler's address."),
     click.option("--tls-ca-file", metavar="FILE", help="For a TLS cluster that dtrain didn't start."),
     click.option("--tls-cert", metavar="FILE", help="This client's certificate."),
@@ -101,36 +87,26 @@ cluster = group(
     address,
     click.option("--workers", type=click.IntRange(1), metavar="N", help="Wait for this many workers."),
     click.option("--wait", metavar="TIME", help="How long to wait for them. By default, the stall limit."),
-    click.option(
-        "--memory", metavar="SIZE", help="Each worker's budget, such as 4GiB. By default, its own limit."
-    ),
+    click.option("--memory", metavar="SIZE", help="Each worker's budget, such as 4GiB. By default, its own limit."),
     click.option("--scheduler-memory", metavar="SIZE", help="By default, 80% of what its host allows."),
     click.option("--timeout", metavar="TIME", help="For the whole call, such as 30m. By default, none."),
-    click.option(
-        "--stall-timeout", default="60", metavar="TIME", help="Without any progress. By default, 60 s."
-    ),
+    click.option("--stall-timeout", default="60", metavar="TIME", help="Without any progress. By default, 60 s."),
 )
 quiet = click.option("-q", "--quiet", is_flag=True, help="Show no progress and no summary.")
 dataset = click.option("--dataset", metavar="NAME", help="Use a named dataset in place of files.")
-retries = click.option(
-    "--retries", type=click.IntRange(0), default=0, metavar="N", help="Recover from N lost workers."
-)
+retries = click.option("--retries", type=click.IntRange(0), default=0, metavar="N", help="Recover from N lost workers.")
 
 
 def files(options: Options, paths: Any) -> Files:
     from dtrain import Files
 
-    return Files(
-        paths, **{field.name: options[field.name] for field in fields(Files) if field.name in options}
-    )
+    return Files(paths, **{field.name: options[field.name] for field in fields(Files) if field.name in options})
 
 
 def training_data(options: Options) -> tuple[Files, dict[str, Any]]:
     """The files, and which column plays each role."""
     if not options["data"]:
-        raise InputError(
-            f"No data is named. Pass files, or write a {config.PATH} such as this:\n\n{config.SAMPLE}"
-        )
+        raise InputError(f"No data is named. Pass files, or write a {config.PATH} such as this:\n\n{config.SAMPLE}")
     found, columns = files(options, options["data"]), roles(options)
     if not columns.keys() & {"label", "lower"} and not found.on_workers and found.is_libsvm():
         columns["label"] = 0
@@ -138,13 +114,7 @@ def training_data(options: Options) -> tuple[Files, dict[str, Any]]:
 
 
 def roles(options: Options) -> dict[str, Any]:
-    named = {
-        "label": "label",
-        "weight": "weight",
-        "group": "group",
-        "lower": "lower_bound",
-        "upper": "upper_bound",
-    }
+    named = {"label": "label", "weight": "weight", "group": "group", "lower": "lower_bound", "upper": "upper_bound"}
     return {role: options[name] for role, name in named.items() if options[name] is not None}
 
 
@@ -176,9 +146,7 @@ def where(options: Options) -> tuple[str | None, str | None]:
 
 def need_scheduler(options: Options) -> None:
     if not any(where(options)):
-        raise InputError(
-            "This needs a cluster that outlasts the command. Pass --scheduler-file or --scheduler."
-        )
+        raise InputError("This needs a cluster that outlasts the command. Pass --scheduler-file or --scheduler.")
 
 
 def trainer(options: Options) -> Trainer:

@@ -20,9 +20,7 @@ from dtrain.report.terminal import Terminal
 
 
 @contextmanager
-def planned(
-    options: shared.Options, terminal: Terminal, *, group_ranks: bool
-) -> Iterator[tuple[Cluster, Plan]]:
+def planned(options: shared.Options, terminal: Terminal, *, group_ranks: bool) -> Iterator[tuple[Cluster, Plan]]:
     """Everything that can be checked is, before the cluster is contacted."""
     name, valid = options["dataset"], options.get("valid", ())
     source_of = click.get_current_context().get_parameter_source

@@ -10,9 +10,7 @@ from dtrain.cli import options as shared
 @click.command()
 @click.argument("model")
 @click.argument("data", nargs=-1, required=True)
-@click.option(
-    "-o", "--output", default="-", metavar="FILE", help="A .csv, .tsv or .parquet file. By default, stdout."
-)
+@click.option("-o", "--output", default="-", metavar="FILE", help="A .csv, .tsv or .parquet file. By default, stdout.")
 @click.option("--keep", multiple=True, metavar="COL", help="Copy a column to the output. Repeatable.")
 @click.option("--explain", is_flag=True, help="Add each feature's SHAP value, and the bias.")
 @shared.reading
@@ -34,8 +32,6 @@ def predict(**options: Any) -> None:
     with ExitStack() as stack:
         stack.callback(terminal.close)
         cluster = stack.enter_context(shared.trainer(options)).cluster if any(shared.where(options)) else None
-        rows = score_files(
-            cluster, model, files, options["output"], options["keep"], options["explain"], terminal
-        )
+        rows = score_files(cluster, model, files, options["output"], options["keep"], options["explain"], terminal)
     if options["output"] != "-":
         terminal.say(f"Wrote {rows:,} predictions to {options['output']}.")

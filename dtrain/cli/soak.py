@@ -20,21 +20,12 @@ if TYPE_CHECKING:
 @shared.training
 @click.option("--iterations", type=click.IntRange(1), default=100, show_default=True, metavar="N")
 @click.option(
-    "--rows",
-    type=click.IntRange(100),
-    default=100_000,
-    show_default=True,
-    metavar="N",
-    help="If no data is named.",
+    "--rows", type=click.IntRange(100), default=100_000, show_default=True, metavar="N", help="If no data is named."
 )
-@click.option(
-    "--engine", type=click.Choice(["dtrain", "stock"]), default="dtrain", help="stock is xgboost.dask."
-)
+@click.option("--engine", type=click.Choice(["dtrain", "stock"]), default="dtrain", help="stock is xgboost.dask.")
 @click.option("--fork", is_flag=True, help="Run each iteration in a new process.")
 @click.option("--chaos", is_flag=True, help="Inject faults. Only on a cluster that the soak starts itself.")
-@click.option(
-    "--max-growth", default="100KiB", show_default=True, metavar="SIZE", help="Of a process's RSS, a fit."
-)
+@click.option("--max-growth", default="100KiB", show_default=True, metavar="SIZE", help="Of a process's RSS, a fit.")
 @click.option("--markdown", metavar="FILE", help="Write a summary for CI.")
 @shared.cluster
 @reporting.options
@@ -57,17 +48,9 @@ def soak(**options: Any) -> None:
             check_writable(options["markdown"])
         files, roles = shared.training_data(options) if options["data"] else (None, None)
         task, params = shared.task_and_params(options, group_ranks=True)
-        own = {
-            name: options[name] for name in ("iterations", "rows", "engine", "fork", "chaos", "max_growth")
-        }
+        own = {name: options[name] for name in ("iterations", "rows", "engine", "fork", "chaos", "max_growth")}
         return dtrain.soak(
-            files,
-            roles=roles,
-            task=task,
-            params=params,
-            on_iteration=show,
-            **own,
-            **shared.connection(options),
+            files, roles=roles, task=task, params=params, on_iteration=show, **own, **shared.connection(options)
         )
 
     def summarise(report: SoakReport, terminal: Terminal) -> None:
@@ -77,6 +60,6 @@ def soak(**options: Any) -> None:
         if report.growth:
             terminal.table(tables.growth(report.growth))
         if report.status == "ok":
-            terminal.say(tables.soak_verdict(report))
+            terminal.say(tables.verdict(report))
 
     reporting.run(options, SoakReport, run, summarise)

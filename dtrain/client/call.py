@@ -27,7 +27,7 @@ from dtrain.guard.leak import steady_growth
 from dtrain.guard.watchdog import scheduler_budget
 from dtrain.limits import Limits
 from dtrain.messages import TICK_SECONDS, Failure
-from dtrain.report.recorder import Recorder
+from dtrain.report.recorder import Display, Recorder
 from dtrain.wire import pack, unpack
 from dtrain.worker.session import Session
 
@@ -49,6 +49,15 @@ class Cluster:
     workers: int | None = None  # how many to wait for
     wait_seconds: float | None = None
 
+    @property
+    def address(self) -> str:
+        """The scheduler's; empty once the client has closed."""
+        return str(getattr(self.client.scheduler, "address", ""))
+
+    @property
+    def embedded(self) -> bool:
+        return self.address.startswith("inproc://")
+
     def on_loop(self, work: Callable[[], Awaitable[T]]) -> Future[T]:
         """Start one of the Dask client's operations without blocking, since the scheduler may be frozen."""
 
@@ -56,9 +65,7 @@ class Cluster:
             return await work()
 
         # In an empty context: in that of a Dask task, `scatter` would ignore `workers`.
-        return contextvars.Context().run(
-            asyncio.run_coroutine_threadsafe, run(), self.client.loop.asyncio_loop
-        )
+        return contextvars.Context().run(asyncio.run_coroutine_threadsafe, run(), self.client.loop.asyncio_loop)
 
     def cancel(self, futures: Sequence[distributed.Future]) -> None:
         if futures and self.client.status == "running":
@@ -69,7 +76,7 @@ class Call:
     def __init__(self, cluster: Cluster, recorder: Recorder | None = None) -> None:
         if cluster.client.status != "running":
             raise ClusterUnavailable("The Dask client is closed, or has lost its scheduler. Connect again.")
-        self.cluster, self.recorder = cluster, recorder or Recorder()
+        self.cluster, self.recorder = cluster, recorder or Recorder(Display())
         self.id = uuid.uuid4().hex
         self.futures: list[distributed.Future] = []  # cancelled at the end, unless taken out
         self.on_event: Callable[[Any, dict[str, int]], None] = lambda event, rss_bytes: None
@@ -90,6 +97,7 @@ class Call:
             self._finish(cleanly=error is None)
         finally:
             self._watch.stop()
+            self.recorder.display.close()
 
     def _finish(self, *, cleanly: bool) -> None:
         """Wait briefly for the workers to confirm. Closing the connections frees everything regardless."""
@@ -119,9 +127,7 @@ class Call:
 
     def _note_growth(self) -> None:
         scheduler = self._watch.scheduler
-        for number, info in enumerate(
-            link.info for link in self.links if self.is_fit and not link.info.in_client
-        ):
+        for number, info in enumerate(link.info for link in self.links if self.is_fit and not link.info.in_client):
             series = {f"Worker {info.name}": ([rss for rss, _ in info.history], info.budget_bytes)}
             if number == 0 and scheduler is not None:
                 series["The scheduler"] = (
@@ -164,6 +170,7 @@ class Call:
                     for event in unpack(news[0].blob) if news else ():
                         self.on_event(event, news[1] if news else {})
                     news = watch.inbox.get_nowait()
+            self.recorder.display.refresh(self.recorder.rss_bytes)
             if error is not None:
                 raise error
             if not waits:
@@ -218,9 +225,7 @@ class Call:
             if future.cancelled() or isinstance(
                 future.exception(), OSError | CancelledError | distributed.KilledWorker
             ):
-                self.until(
-                    bool, 0.7
-                )  # if a worker or the scheduler is the cause, the watchdog says it better
+                self.until(bool, 0.7)  # if a worker or the scheduler is the cause, the watchdog says it better
         return future.result()
 
     # Workers
@@ -241,11 +246,7 @@ class Call:
             raise explain.failure(
                 gone[0], Failure("lost", "it left with its part of the data"), None, None, watch.moment
             )
-        new = {
-            address: watch.open(name, address)
-            for address, name in workers.items()
-            if address not in watch.links
-        }
+        new = {address: watch.open(name, address) for address, name in workers.items() if address not in watch.links}
         watch.links = watch.links | new
         self.results(link.opened for link in new.values())
         return [watch.links[address] for address in workers]
@@ -263,23 +264,16 @@ class Call:
                     f"Only {len(self._roster())} of the {wanted} workers needed came within {patience:g} s.\n"
                     "Start more workers, ask for fewer (--workers), or wait longer (--wait)."
                 )
-            links = [
-                watch.links.get(address) or watch.open(name, address)
-                for address, name in self._roster().items()
-            ]
+            links = [watch.links.get(address) or watch.open(name, address) for address, name in self._roster().items()]
 
             def pending() -> list[Link]:
                 roster = watch.scheduler.workers if watch.scheduler else {}
-                return [
-                    x for x in links if not (x.opened.done() or x.watched.failure) and x.address in roster
-                ]
+                return [x for x in links if not (x.opened.done() or x.watched.failure) and x.address in roster]
 
             self.until(lambda: not pending() or any(link.opened.done() for link in links), stall_timeout)
             if any(link.opened.done() for link in links):
                 self.until(lambda: not pending(), min(_LATE_SECONDS, stall_timeout))
-                self.until(
-                    lambda: not any(link.dialled for link in pending()), min(_SLOW_SECONDS, stall_timeout)
-                )
+                self.until(lambda: not any(link.dialled for link in pending()), min(_SLOW_SECONDS, stall_timeout))
         opened = [link for link in links if link.opened.done() and not link.watched.failure]
         usable = [link for link in opened if paused_too or not link.info.paused]
         for link in links:
@@ -326,13 +320,7 @@ class Call:
         return answer
 
     def run(
-        self,
-        link: Link,
-        shards: Sequence[str],
-        job: Callable[Concatenate[Any, P], T],
-        /,
-        *args: P.args,
-        **_: P.kwargs,
+        self, link: Link, shards: Sequence[str], job: Callable[Concatenate[Any, P], T], /, *args: P.args, **_: P.kwargs
     ) -> Future[T]:
         """Run a function of `dtrain.rank` in a worker's rank."""
         answer: Future[T] = Future()

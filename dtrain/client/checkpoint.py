@@ -31,9 +31,7 @@ class Checkpoint:
 
     def check(self, data: str, params: dict[str, Any]) -> None:
         """Refuse to go on with another fit than the one that this came from."""
-        if changed := sorted(
-            name for name in params | self.params if params.get(name) != self.params.get(name)
-        ):
+        if changed := sorted(name for name in params | self.params if params.get(name) != self.params.get(name)):
             was = ", ".join(f"{name}={self.params.get(name)}" for name in changed)
             raise InputError(f"Can't resume: {listing(changed)} changed. The checkpoint has {was}.")
         if data != self.data:

@@ -55,9 +55,7 @@ class Partitions:
 def open_collections(features: Any, roles: Mapping[str, Any], name: str) -> Tables | Partitions:
     features = _whole_rows(features)
     if dask.is_dask_collection(features) and features.ndim != 2 and not _is_frame(features):
-        raise InputError(
-            f"{name} must be a table of rows and columns, but it has the shape {features.shape}."
-        )
+        raise InputError(f"{name} must be a table of rows and columns, but it has the shape {features.shape}.")
     named = {role: value for role, value in roles.items() if isinstance(value, str)}
     columns = {role: _whole_rows(value) for role, value in roles.items() if role not in named}
     if all(is_local(value) for value in [features, *columns.values()]):
@@ -66,9 +64,7 @@ def open_collections(features: Any, roles: Mapping[str, Any], name: str) -> Tabl
         raise InputError(
             f"{name} is in this process, but its labels or weights are on the workers. Compute them first."
         )
-    return Partitions(
-        features, {role: _cut_like(features, c, role, name) for role, c in columns.items()}, named
-    )
+    return Partitions(features, {role: _cut_like(features, c, role, name) for role, c in columns.items()}, named)
 
 
 def _cut_like(features: Any, column: Any, role: str, name: str) -> Any:
@@ -122,9 +118,7 @@ def is_local(value: Any) -> bool:
 def _carries(node: Any) -> bool:
     if isinstance(node, Task) or (isinstance(node, tuple) and node and callable(node[0])):
         arguments = map(_literal, node.args if isinstance(node, Task) else node[1:])
-        return any(
-            (is_pandas(a) and len(a)) or (_is_table(a) and sizeof(a) > _CARRIED_BYTES) for a in arguments
-        )
+        return any((is_pandas(a) and len(a)) or (_is_table(a) and sizeof(a) > _CARRIED_BYTES) for a in arguments)
     return _is_table(_literal(node)) or np.isscalar(_literal(node))
 
 
@@ -181,10 +175,9 @@ def scatter(call: Call, values: Sequence[Any], prefix: str) -> list[distributed.
     """Send values straight to the call's workers. The call cancels the futures unless they are taken out."""
     name, links = f"{prefix}-{uuid.uuid4().hex}", call.links
     keys = [(name, number) for number in range(len(values))]
-    client, futures = call.cluster.client, {}
-    shares = [
-        dict(zip(keys[at :: len(links)], values[at :: len(links)], strict=True)) for at in range(len(links))
-    ]
+    client = call.cluster.client
+    futures: dict[Any, distributed.Future] = {}
+    shares = [dict(zip(keys[at :: len(links)], values[at :: len(links)], strict=True)) for at in range(len(links))]
     for sending in [
         call.dask(partial(client.scatter, share, workers=[link.address], direct=True, asynchronous=True))
         for link, share in zip(links, shares, strict=True)

@@ -33,9 +33,7 @@ def remote(
         address = credentials.read_address(scheduler_file)
         if address.startswith("tls://"):
             security = security or credentials.find(scheduler_file)
-        advice = (
-            f"{scheduler_file} may be left over from a scheduler that has stopped. Start the cluster again."
-        )
+        advice = f"{scheduler_file} may be left over from a scheduler that has stopped. Start the cluster again."
     assert address is not None
     if address.startswith("tls://") and not (security or Security()).tls_ca_file:
         raise ClusterUnavailable(
@@ -47,9 +45,7 @@ def remote(
         if not address.startswith("inproc://"):
             _knock(address)
         timeout = min(stall_timeout, _CONNECT_SECONDS)
-        client = Client(
-            address, timeout=timeout, security=security, set_as_default=False, direct_to_workers=True
-        )
+        client = Client(address, timeout=timeout, security=security, set_as_default=False, direct_to_workers=True)
     except (OSError, RuntimeError, TypeError) as error:
         raise ClusterUnavailable(
             f"No scheduler answers at {address} ({error or type(error).__name__}).\n{advice}"
@@ -84,7 +80,7 @@ def embedded(stack: ExitStack, workers: int) -> Client:
 
     The work is done by ranks, which are subprocesses and never import the user's script.
     """
-    no_pages = {"distributed.scheduler.http.routes": [], "distributed.worker.http.routes": []}
+    no_pages: dict[str, list[str]] = {"distributed.scheduler.http.routes": [], "distributed.worker.http.routes": []}
     with dask.config.set(no_pages), warnings.catch_warnings(action="ignore"):
         cluster = LocalCluster(
             n_workers=workers,

@@ -18,7 +18,6 @@ from dtrain.errors import InputError
 from dtrain.rank.model import Model
 from dtrain.report.recorder import Recorder
 from dtrain.report.records import CrossValidationReport
-from dtrain.version import versions
 
 
 @dataclass(frozen=True, repr=False)
@@ -39,6 +38,9 @@ class CrossValidation:
     def __repr__(self) -> str:
         return f"<CrossValidation: {self.report.summary()}>"
 
+    def _repr_html_(self) -> str:
+        return self.report._repr_html_()
+
 
 def cross_validate(cluster: Cluster, plan: Plan, folds: int, *, stratified: bool) -> CrossValidation:
     if not isinstance(data := plan.data, Dataset):
@@ -46,13 +48,11 @@ def cross_validate(cluster: Cluster, plan: Plan, folds: int, *, stratified: bool
             placed = place_and_keep(call, data)
         with placed:
             return cross_validate(cluster, replace(plan, data=placed), folds, stratified=stratified)
-    report = CrossValidationReport(versions=versions())
+    report = CrossValidationReport()
     if not 2 <= folds <= data.rows:
         raise InputError(f"folds is {folds}; it must be at least 2, and at most the {data.rows:,} rows.")
     if plan.recipe.rounds < 1 or plan.checkpoint or plan.resume or plan.evals:
-        raise InputError(
-            "Cross-validation needs at least one round, and takes no eval_set, checkpoint or resume."
-        )
+        raise InputError("Cross-validation needs at least one round, and takes no eval_set, checkpoint or resume.")
     values, numbers = None, np.zeros(data.rows, np.min_scalar_type(folds))
     try:
         for number in range(folds):

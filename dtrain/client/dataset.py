@@ -13,7 +13,7 @@ import xxhash
 
 from dtrain.client.call import Call, Cluster
 from dtrain.data.profile import Profile
-from dtrain.errors import DtrainError, InputError
+from dtrain.errors import DtrainError, InputError, listing
 from dtrain.limits import Limits
 from dtrain.messages import Slot
 from dtrain.worker.session import Session
@@ -35,9 +35,7 @@ class Placement:
     @property
     def digest(self) -> int:
         """The same for the same rows, wherever they lie."""
-        slots = sorted(
-            (slot.start, slot.bucket or 0, slot.digest) for held in self.slots.values() for slot in held
-        )
+        slots = sorted((slot.start, slot.bucket or 0, slot.digest) for held in self.slots.values() for slot in held)
         return xxhash.xxh3_64_intdigest(repr(slots).encode())
 
     def rows(self, address: str) -> int:
@@ -50,9 +48,7 @@ class Placement:
 class Dataset:
     """Made by `Trainer.place`. Unless it has a name, it lasts until it is released or its client goes."""
 
-    def __init__(
-        self, cluster: Cluster, placement: Placement, source: Input | None, name: str | None = None
-    ) -> None:
+    def __init__(self, cluster: Cluster, placement: Placement, source: Input | None, name: str | None = None) -> None:
         self.name = name
         self.source = source  # for placing it again after a worker is lost
         self.cluster = cluster
@@ -63,7 +59,7 @@ class Dataset:
     def placement(self, cluster: Cluster | None = None) -> Placement:
         if self._placement is None:
             raise InputError("The dataset has been released. Place the data again.")
-        if cluster is not None and _scheduler(cluster) != _scheduler(self.cluster):
+        if cluster is not None and cluster.address != self.cluster.address:
             raise InputError("The dataset was placed on another cluster.")
         return self._placement
 
@@ -106,6 +102,9 @@ class Dataset:
         where = "released" if self._placement is None else f"on {len(self._placement.names)} workers"
         return f"<Dataset: {self.rows:,} rows, {len(self.columns):,} columns, {where}>"
 
+    def _repr_html_(self) -> str:
+        from dtrain.report.page import card
 
-def _scheduler(cluster: Cluster) -> object:
-    return getattr(cluster.client.scheduler, "address", None)
+        shares = self.rows_by_worker.items() if self._placement else ()
+        where = ", ".join(f"{rows:,} on worker {name}" for name, rows in shares) or "released"
+        return card(f"Dataset {self.name or ''}", {"Rows": f"{self.rows:,}: {where}", "Columns": listing(self.columns)})

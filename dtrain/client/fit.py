@@ -29,8 +29,10 @@ from dtrain.guard.explain import Moment
 from dtrain.rank import boost
 from dtrain.rank.boost import Boosting, History, Progress, Raised, RoundDone
 from dtrain.rank.model import Model
-from dtrain.report.recorder import Display, Recorder, describe_metrics
+from dtrain.report.notebook import usual_display
+from dtrain.report.recorder import Display, Recorder
 from dtrain.report.records import FitReport, Recovery, Round, jsonable
+from dtrain.report.tables import describe_metrics
 from dtrain.wire import pack
 from dtrain.worker.session import Session
 
@@ -51,16 +53,14 @@ class Plan:
     retries: int = 0
     resume: Checkpoint | str | os.PathLike[str] | None = None
     checkpoint: str | os.PathLike[str] | None = None
-    display: Display = field(default_factory=Display)
+    display: Display = field(default_factory=usual_display)
 
     def fold(self, profile: Profile, schema: Schema, *, held_out: bool) -> Fold | None:
         if self.held_out is None:
             return None
         seed = abs(int(self.recipe.params.get("random_state", self.recipe.params.get("seed", 0))))
         groups = () if profile.groups is None or len(profile.groups) > FEW_GROUPS else profile.groups.tolist()
-        return Fold(
-            *self.held_out, held_out, self.stratified and schema.task == "classify", seed, tuple(groups)
-        )
+        return Fold(*self.held_out, held_out, self.stratified and schema.task == "classify", seed, tuple(groups))
 
 
 @dataclass(frozen=True)
@@ -99,9 +99,7 @@ class _Fit:
         if plan.checkpoint is not None:
             check_writable(plan.checkpoint)
         if plan.resume is not None:
-            self._checkpoint = (
-                plan.resume if isinstance(plan.resume, Checkpoint) else Checkpoint.load(plan.resume)
-            )
+            self._checkpoint = plan.resume if isinstance(plan.resume, Checkpoint) else Checkpoint.load(plan.resume)
 
     def _attempts(self) -> tuple[Model, History]:
         while True:
@@ -119,9 +117,7 @@ class _Fit:
             raise error
         rounds = self._checkpoint.rounds if self._checkpoint else 0
         cause = str(error).split("\n")[0]
-        self._report.recoveries.append(
-            Recovery(self._recorder.elapsed_seconds, type(error).__name__, cause, rounds)
-        )
+        self._report.recoveries.append(Recovery(self._recorder.elapsed_seconds, type(error).__name__, cause, rounds))
         self._recorder.note(f"{cause} Placing the rows again, to go on from round {rounds}.")
         self._report.rounds = [done for done in self._report.rounds if done.index < rounds]
         self._cluster = replace(self._cluster, workers=None)  # the workers that remain will do
@@ -143,17 +139,14 @@ class _Fit:
             evals.append(Rows(placement))
         if plan.held_out is not None:
             evals.append(Rows(train, plan.fold(train.profile, schema, held_out=True)))
-        call.keep_only(
-            call.join({a: n for rows in [Rows(train), *evals] for a, n in rows.placement.names.items()})
-        )
-        matrices = build(
-            call, recipe, schema, Rows(train, plan.fold(train.profile, schema, held_out=False)), evals
-        )
+        call.keep_only(call.join({a: n for rows in [Rows(train), *evals] for a, n in rows.placement.names.items()}))
+        matrices = build(call, recipe, schema, Rows(train, plan.fold(train.profile, schema, held_out=False)), evals)
         progress = self._boost(call, recipe, matrices)
         model = Model.trained(pickle.loads(progress.booster), schema)
         model.booster.set_param({"nthread": recipe.threads or 0})
         best = model.booster.attr("best_iteration")
         self._report.best_round = None if best is None else int(best)
+        self._report.importance = model.importance()
         return model, progress.history
 
     def _place(
@@ -201,9 +194,7 @@ class _Fit:
         if (resume := self._checkpoint) is not None:
             resume.check(matrices.digest, settings)
             if resume.rounds > recipe.rounds:
-                raise InputError(
-                    f"The checkpoint has {resume.rounds} rounds, more than the {recipe.rounds} asked for."
-                )
+                raise InputError(f"The checkpoint has {resume.rounds} rounds, more than the {recipe.rounds} asked for.")
 
         def keep(progress: Progress) -> None:
             self._checkpoint = Checkpoint(progress, matrices.digest, settings)
@@ -218,17 +209,11 @@ class _Fit:
             elif isinstance(event, Raised):
                 errors.append(
                     explain.failure(
-                        links[event.rank].name,
-                        event.failure,
-                        None,
-                        None,
-                        Moment("boost", event.failure.round),
+                        links[event.rank].name, event.failure, None, None, Moment("boost", event.failure.round)
                     )
                 )
             else:
-                self._round(
-                    call, links[0], Round(event.index, event.seconds, event.metrics, rss_bytes), errors
-                )
+                self._round(call, links[0], Round(event.index, event.seconds, event.metrics, rss_bytes), errors)
 
         job = Boosting(
             recipe.params,
@@ -249,9 +234,7 @@ class _Fit:
         call.at(round=resume.rounds if resume else 0)
         jobs = [
             call.run(link, view.shards, boost.boost, job, view, recipe.threads or link.info.threads, group)
-            for (link, view), group in zip(
-                matrices.views.items(), self._groups(call, recipe, links), strict=True
-            )
+            for (link, view), group in zip(matrices.views.items(), self._groups(call, recipe, links), strict=True)
         ]
 
         def finished() -> bool:
@@ -313,6 +296,4 @@ def _settings(recipe: Recipe) -> dict[str, Any]:
 
 
 def _source_changed() -> InputError:
-    return InputError(
-        "The data has changed since it was first placed, so the fit can't go on from where it was."
-    )
+    return InputError("The data has changed since it was first placed, so the fit can't go on from where it was.")

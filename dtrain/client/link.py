@@ -68,11 +68,7 @@ class Link:
         except ClusterUnavailable as error:
             self._listener(error)
         except OSError as error:
-            what = (
-                "its connection closed"
-                if self.dialled
-                else f"it can't be reached at {self.address} ({error})"
-            )
+            what = "its connection closed" if self.dialled else f"it can't be reached at {self.address} ({error})"
             self.fail(Failure("lost", what))
         finally:
             if writer is not None:

@@ -57,17 +57,12 @@ class Matrices:
 def build(call: Call, recipe: Recipe, schema: Schema, train: Rows, evals: Sequence[Rows]) -> Matrices:
     links = sorted(call.join(train.placement.names), key=lambda link: link.address)
     if recipe.alone_because:
-        call.recorder.note(
-            f"Training on one worker, because {recipe.alone_because} would be wrong or fail on several."
-        )
+        call.recorder.note(f"Training on one worker, because {recipe.alone_because} would be wrong or fail on several.")
         links = [max(links, key=memory.room_bytes)]
     train, evals = _gathered(call, links, train, evals)
     needs = _plan_memory(call, recipe, schema, links, train, evals)
     on_disk = {link for link in links if _goes_on_disk(call, recipe, link, needs[link])}
-    shards = {
-        link: [key for rows in [train, *evals] for key in rows.placement.shards(link.address)]
-        for link in links
-    }
+    shards = {link: [key for rows in [train, *evals] for key in rows.placement.shards(link.address)] for link in links}
     call.take_turns(shards, capped=not recipe.on_gpu)
     call.enter("matrix")
 
@@ -85,33 +80,22 @@ def build(call: Call, recipe: Recipe, schema: Schema, train: Rows, evals: Sequen
     keys = [key(rows) for rows in [train, *evals]]
     # The estimate can be wrong, so other fits' matrices stay only where there is ample room.
     spare = {link: memory.room_bytes(link) // 2 - 2 * needs[link].peak_bytes for link in links}
-    answers = call.results(
-        call.run(x, views[x].shards, matrix.begin, keys, views[x], spare[x]) for x in links
-    )
+    answers = call.results(call.run(x, views[x].shards, matrix.begin, keys, views[x], spare[x]) for x in links)
     built = {link: have for link, (have, _) in zip(links, answers, strict=True)}
     counts = {link: census for link, (_, census) in zip(links, answers, strict=True) if census.rows}
     if not sum(census.totals[1].sum() for census in counts.values()):
-        raise InputError(
-            "There is nothing to learn from: every training row is held out, empty or of weight zero."
-        )
+        raise InputError("There is nothing to learn from: every training row is held out, empty or of weight zero.")
     if train.fold and sum(census.rows for census in counts.values()) == train.placement.profile.rows:
-        raise InputError(
-            "No row is held out: there are too few rows or groups for this fraction or number of folds."
-        )
+        raise InputError("No row is held out: there are too few rows or groups for this fraction or number of folds.")
     if len(counts) < len(links):  # a fold has left a worker no training rows, so it gets no rank
         links = list(counts)
         evals = [
-            rows if rows is train else replace(rows, placement=onto(call, links, rows.placement))
-            for rows in evals
+            rows if rows is train else replace(rows, placement=onto(call, links, rows.placement)) for rows in evals
         ]
 
     missing = [link for link in links if key(train) not in built[link]]
     call.recorder.report.matrix = "on disk" if on_disk else "built" if missing else "cached"
-    cuts = (
-        _cuts(call, recipe, views, counts, train.placement.profile.sparse)
-        if missing and recipe.binned
-        else None
-    )
+    cuts = _cuts(call, recipe, views, counts, train.placement.profile.sparse) if missing and recipe.binned else None
     jobs = []
     for link in links:
         threads = recipe.threads or link.info.threads
@@ -124,18 +108,14 @@ def build(call: Call, recipe: Recipe, schema: Schema, train: Rows, evals: Sequen
                 jobs.append(call.run(link, view.shards, matrix.build_binned, name, view, *options))
             else:
                 roles = rows.placement.profile.roles
-                jobs.append(
-                    call.run(link, view.shards, matrix.build_raw, name, view, roles, rows is train, threads)
-                )
+                jobs.append(call.run(link, view.shards, matrix.build_raw, name, view, roles, rows is train, threads))
     call.results(jobs)
     facts = [(rows.placement.digest, rows.fold) for rows in [train, *evals]], text
     digest = xxhash.xxh3_128_hexdigest(repr(facts).encode())
     return Matrices({link: views[link] for link in links}, key(train), [key(rows) for rows in evals], digest)
 
 
-def _gathered(
-    call: Call, links: Sequence[Link], train: Rows, evals: Sequence[Rows]
-) -> tuple[Rows, list[Rows]]:
+def _gathered(call: Call, links: Sequence[Link], train: Rows, evals: Sequence[Rows]) -> tuple[Rows, list[Rows]]:
     """Bring all the rows to the workers that will train. An evaluation set that is `train` stays so."""
     placements = {rows.placement.id: rows.placement for rows in [train, *evals]}
     moved = {name: onto(call, links, placement) for name, placement in placements.items()}
@@ -154,17 +134,10 @@ def _plan_memory(
     needs = {}
     for link in links:
         eval_rows = sum(rows.count(link) for rows in evals if rows is not train)
-        needs[link] = memory.estimate_for(
-            recipe, schema, train.placement.profile, train.count(link), eval_rows
-        )
+        needs[link] = memory.estimate_for(recipe, schema, train.placement.profile, train.count(link), eval_rows)
     call.recorder.report.workers = [
         WorkerShare(
-            x.name,
-            x.address,
-            train.placement.rows(x.address),
-            x.info.threads,
-            x.info.budget_bytes,
-            needs[x].peak_bytes,
+            x.name, x.address, train.placement.rows(x.address), x.info.threads, x.info.budget_bytes, needs[x].peak_bytes
         )
         for x in links
     ]

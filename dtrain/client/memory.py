@@ -34,14 +34,10 @@ def estimate_for(recipe: Recipe, schema: Schema, profile: Profile, rows: int, ev
     bins = sum(sizes) + (features - len(sizes)) * min(recipe.max_bin, max(int(profile.rows * density), 1))
     depth, leaves = int(params.get("max_depth", 6)) or 30, int(params.get("max_leaves", 0)) or np.inf
     # A tree seldom has more nodes than a small share of its rows, whatever its depth.
-    nodes = min(
-        2**depth, 2 * leaves, profile.rows // 16 + 1, int(params.get("max_cached_hist_node", 1 << 16))
-    )
+    nodes = min(2**depth, 2 * leaves, profile.rows // 16 + 1, int(params.get("max_cached_hist_node", 1 << 16)))
     outputs = int(params.get("num_class", profile.roles.get("label", 1)))
     widest = max([recipe.max_bin, *sizes])
-    return estimate(
-        Load(rows, features, density, outputs, bins, widest, int(nodes), eval_rows, recipe.binned)
-    )
+    return estimate(Load(rows, features, density, outputs, bins, widest, int(nodes), eval_rows, recipe.binned))
 
 
 def advice(recipe: Recipe, needs: Estimate) -> str:

@@ -19,9 +19,7 @@ def _find(call: Call, name: str | None = None) -> dict[str, dict[Link, Named]]:
     """Each dataset's parts, by its id."""
     links = call.join_all(paused_too=True)
     found: dict[str, dict[Link, Named]] = defaultdict(dict)
-    for link, held in zip(
-        links, call.results(call.request(link, Session.listing) for link in links), strict=True
-    ):
+    for link, held in zip(links, call.results(call.request(link, Session.listing) for link in links), strict=True):
         for part in held:
             if name in (None, part.name):
                 found[part.id][link] = part
@@ -32,14 +30,9 @@ def describe(call: Call) -> list[DatasetInfo]:
     infos = []
     for parts in _find(call).values():
         oldest = max(parts.values(), key=lambda part: part.idle_seconds)
-        size, left = (
-            sum(part.size_bytes for part in parts.values()),
-            oldest.keep_seconds - oldest.idle_seconds,
-        )
+        size, left = (sum(part.size_bytes for part in parts.values()), oldest.keep_seconds - oldest.idle_seconds)
         whole = len(parts) == oldest.workers
-        infos.append(
-            DatasetInfo(oldest.name, oldest.rows, size, oldest.workers, whole, oldest.idle_seconds, left)
-        )
+        infos.append(DatasetInfo(oldest.name, oldest.rows, size, oldest.workers, whole, oldest.idle_seconds, left))
     return sorted(infos, key=lambda info: info.name)
 
 
@@ -47,9 +40,7 @@ def check_free(call: Call, name: str) -> None:
     if not name.strip():
         raise InputError("A dataset's name can't be empty.")
     if any(len(parts) == next(iter(parts.values())).workers for parts in _find(call, name).values()):
-        raise InputError(
-            f"There is already a dataset named {name!r}. Drop it first, or pass replace=True (--replace)."
-        )
+        raise InputError(f"There is already a dataset named {name!r}. Drop it first, or pass replace=True (--replace).")
 
 
 def publish(call: Call, placement: Placement, name: str, keep_seconds: float) -> Dataset:
@@ -61,8 +52,7 @@ def publish(call: Call, placement: Placement, name: str, keep_seconds: float) ->
         pack(placement),
     )
     call.results(
-        call.request(x, Session.publish, named, placement.shards(x.address), blob)
-        for x in call.join(placement.names)
+        call.request(x, Session.publish, named, placement.shards(x.address), blob) for x in call.join(placement.names)
     )
     _drop(call, older)
     return Dataset(call.cluster, placement, None, name)
@@ -81,14 +71,8 @@ def fetch(call: Call, name: str) -> Dataset:
         placement: Placement = unpack(call.result(call.request(link, Session.use, part.id)))
         if len(parts) == part.workers:
             return Dataset(call.cluster, placement, None, name)
-    gone = [
-        worker
-        for address, worker in placement.names.items()
-        if address not in {link.address for link in parts}
-    ]
-    raise WorkerLost(
-        f"Worker {', '.join(gone)} was lost with its part of the dataset {name!r}.\nPlace it again."
-    )
+    gone = [worker for address, worker in placement.names.items() if address not in {link.address for link in parts}]
+    raise WorkerLost(f"Worker {', '.join(gone)} was lost with its part of the dataset {name!r}.\nPlace it again.")
 
 
 def drop(call: Call, name: str) -> None:

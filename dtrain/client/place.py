@@ -79,14 +79,10 @@ class Shards:
                 continue
             for at in range(0, len(moved), 8):  # a few at a time, so that progress shows
                 some = moved[at : at + 8]
-                pulls.append(
-                    (link, some, self._call.request(link, Session.pull, self.key(link), origin, some))
-                )
+                pulls.append((link, some, self._call.request(link, Session.pull, self.key(link), origin, some)))
         for link, some, pull in pulls:
             offsets = self._call.result(pull)
-            slots[link] += [
-                replace(s, shard=self.key(link), offset=at) for s, at in zip(some, offsets, strict=True)
-            ]
+            slots[link] += [replace(s, shard=self.key(link), offset=at) for s, at in zip(some, offsets, strict=True)]
         return slots
 
     def placement(self, profile: Profile, slots: Mapping[Link, Sequence[Slot]]) -> Placement:
@@ -113,9 +109,7 @@ def place(
     else:
         profile, slots = _send(call, links, shards, source, schema, check)
     if not profile.rows:
-        raise InputError(
-            "The data has no rows." if schema is None else "An evaluation set or the data has no rows."
-        )
+        raise InputError("The data has no rows." if schema is None else "An evaluation set or the data has no rows.")
     return shards.placement(profile, slots)
 
 

@@ -27,6 +27,7 @@ from dtrain.data.split import Fold
 from dtrain.errors import InputError
 from dtrain.rank import score
 from dtrain.rank.model import Model
+from dtrain.report.notebook import usual_display
 from dtrain.report.recorder import Recorder
 from dtrain.worker import partitions
 
@@ -34,7 +35,7 @@ from dtrain.worker import partitions
 def predict(cluster: Cluster | None, model: Model, output: Output, features: Any, margin: Any = None) -> Any:
     """NumPy for NumPy, files or placed data; a Dask collection for a Dask collection."""
     model.check(output)
-    recorder, unseen = Recorder(), Counter[str]()
+    recorder, unseen = Recorder(usual_display()), Counter[str]()
     if isinstance(features, Dataset):
         if margin is not None:
             raise InputError("Placed data has its own base_margin; give it to `place`.")
@@ -44,9 +45,7 @@ def predict(cluster: Cluster | None, model: Model, output: Output, features: Any
     elif cluster is None:
         source = open_input(features, {"margin": margin})
         if isinstance(source, Partitions | WorkerFiles) or dask.is_dask_collection(features):
-            raise InputError(
-                "There is no Dask client to compute the input. Create one, or use Trainer.predict."
-            )
+            raise InputError("There is no Dask client to compute the input. Create one, or use Trainer.predict.")
         parts = (model.scores(batch, [output]) for batch in rebatch(source.pieces(Encoder(model.schema))))
         result = output.present(_joined(parts, model, output, unseen), model.schema)
     else:
@@ -83,9 +82,7 @@ def score_placed(
     _start(call, model, {link: placement.shards(link.address) for link in links})
     jobs = deque(
         (slot, call.run(link, [slot.shard], score.score_slot, slot, output, fold))
-        for slot, link in sorted(
-            ((s, x) for x in links for s in placement.slots[x.address]), key=lambda p: p[0].start
-        )
+        for slot, link in sorted(((s, x) for x in links for s in placement.slots[x.address]), key=lambda p: p[0].start)
     )
     values, scored = None, np.zeros(placement.profile.rows, bool)
     while jobs:
@@ -100,9 +97,7 @@ def score_placed(
     return values, scored
 
 
-def _predict_input(
-    call: Call, model: Model, output: Output, features: Any, source: Input, unseen: Counter[str]
-) -> Any:
+def _predict_input(call: Call, model: Model, output: Output, features: Any, source: Input, unseen: Counter[str]) -> Any:
     schema = model.schema
     if isinstance(source, Partitions | WorkerFiles):
         links, blank = call.join_all(), model.blank(output)
@@ -142,9 +137,7 @@ def score_stream(
 ) -> Iterator[list[Scores]]:
     """Each batch's scores, in order. Batches go straight through the workers to their ranks, and are never stored."""
     links = call.join_all()
-    links = [
-        link for link in links if link.info.queue == links[0].info.queue
-    ]  # don't wait if others are free
+    links = [link for link in links if link.info.queue == links[0].info.queue]  # don't wait if others are free
     if source.shape is not None:
         links = links[: max(source.shape[0] // FIRST_ROWS, 1)]
     _start(call, model, {link: [] for link in links})

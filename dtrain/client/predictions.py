@@ -29,7 +29,7 @@ class _Direct:
     made_of: tuple[str, Sequence[distributed.Future]] = ("", ())
 
 
-class PredictedArray(_Direct, da.Array):
+class PredictedArray(_Direct, da.Array):  # type: ignore[misc]
     def compute(self, **kwargs: Any) -> Any:
         name, futures = self.made_of
         return np.concatenate(_gather(futures)) if name == self.name else super().compute(**kwargs)
@@ -38,9 +38,7 @@ class PredictedArray(_Direct, da.Array):
 class PredictedSeries(_Direct, dd.Series):  # type: ignore[misc]
     def compute(self, **kwargs: Any) -> Any:
         name, futures = self.made_of
-        return (
-            pd.concat(_gather(futures)) if name == self.__dask_keys__()[0][0] else super().compute(**kwargs)
-        )
+        return pd.concat(_gather(futures)) if name == self.__dask_keys__()[0][0] else super().compute(**kwargs)
 
 
 def collection(

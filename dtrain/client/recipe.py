@@ -20,11 +20,7 @@ from dtrain.rank.model import Model, task_of
 from dtrain.wire import pack
 
 _IGNORED = {"importance_type", "enable_categorical", "allow_group_split", "validate_parameters"}
-_OBJECTIVES: dict[Task, str] = {
-    "classify": "binary:logistic",
-    "regress": "reg:squarederror",
-    "rank": "rank:ndcg",
-}
+_OBJECTIVES: dict[Task, str] = {"classify": "binary:logistic", "regress": "reg:squarederror", "rank": "rank:ndcg"}
 # Parameters that XGBoost shows in its configuration only once something uses them.
 _VARIANTS: list[dict[str, Any]] = [
     {"booster": "dart", "objective": "binary:logistic"},
@@ -68,8 +64,7 @@ class Recipe:
             metrics=list(metrics) if isinstance(metrics, list | tuple) else [metrics],
             objective=objective,
             callbacks=list(params.pop("callbacks", ())),
-            early_stopping_rounds=_count("early_stopping_rounds", params.pop("early_stopping_rounds", 0), 0)
-            or None,
+            early_stopping_rounds=_count("early_stopping_rounds", params.pop("early_stopping_rounds", 0), 0) or None,
             missing=None if np.isnan(float(missing)) else float(missing),
             feature_types=params.pop("feature_types", None),
             feature_weights=None if weights is None else np.asarray(weights, np.float32),
@@ -93,22 +88,15 @@ class Recipe:
         try:
             pack((self.callbacks, self.metrics, self.objective))
         except Exception as error:
-            raise InputError(
-                f"A callback, metric or objective can't be pickled for the workers: {error}"
-            ) from None
+            raise InputError(f"A callback, metric or objective can't be pickled for the workers: {error}") from None
         trial = {name: value for name, value in params.items() if name not in _CONSTRAINTS}
         if str(trial.get("objective")).startswith("multi:"):
             trial["num_class"] = 3
         trial["eval_metric"] = [metric for metric in self.metrics if not callable(metric)]
         if unknown := params.keys() - {"verbosity", "use_rmm", *_CONSTRAINTS, *_configured(trial)}:
-            known = {name for variant in _VARIANTS for name in _configured(variant)} | {
-                "n_estimators",
-                "eval_metric",
-            }
+            known = {name for variant in _VARIANTS for name in _configured(variant)} | {"n_estimators", "eval_metric"}
             for name in sorted(unknown - known):
-                close = "".join(
-                    f" Did you mean {match!r}?" for match in difflib.get_close_matches(name, known, 1)
-                )
+                close = "".join(f" Did you mean {match!r}?" for match in difflib.get_close_matches(name, known, 1))
                 raise InputError(f"XGBoost has no parameter {name!r}.{close}")
 
     @property
@@ -117,7 +105,7 @@ class Recipe:
 
     @property
     def on_gpu(self) -> bool:
-        return self.params.get("device", "cpu") != "cpu"
+        return bool(self.params.get("device", "cpu") != "cpu")
 
     @property
     def binned(self) -> bool:
@@ -130,9 +118,7 @@ class Recipe:
         alone = {"objective": ["survival:cox"], "booster": ["gblinear"], "tree_method": ["exact"]}
         if tuple(map(int, xgboost.__version__.split(".")[:2])) < (3, 5):
             alone["objective"] += ["reg:absoluteerror", "reg:quantileerror"]
-        found = [
-            f"{name}={self.params[name]}" for name, values in alone.items() if self.params.get(name) in values
-        ]
+        found = [f"{name}={self.params[name]}" for name, values in alone.items() if self.params.get(name) in values]
         found += [f"eval_metric={m}" for m in self.metrics if str(m).startswith(("cox-", "ams@"))]
         return found[0] if found else None
 
@@ -191,9 +177,7 @@ def _configured(params: Mapping[str, Any], schema: Schema | None = None) -> set[
             row = xgboost.DMatrix(np.zeros((1, width)), feature_names=names, nthread=1)
             config = json.loads(xgboost.Booster({**params, **quiet}, [row]).save_config())
     except (ValueError, TypeError, AttributeError) as error:
-        reason = (
-            re.sub(r"^\[[\d:]+\] \S+: ", "", str(error).split("\nStack trace:")[0]).strip().split("\n")[0]
-        )
+        reason = re.sub(r"^\[[\d:]+\] \S+: ", "", str(error).split("\nStack trace:")[0]).strip().split("\n")[0]
         raise InputError(f"XGBoost refuses the parameters: {reason}") from None
 
     def leaves(node: Any) -> set[str]:

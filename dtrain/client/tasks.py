@@ -41,14 +41,13 @@ class Work:
             self._arguments = [(DataNode(None, pack(file)),) for file in files]
             self.open_source = partial(partitions.one_file, source.options, source.roles)
 
-    def submit(
-        self, functions: Mapping[Link, Callable[..., Any]], parts: int = 0
-    ) -> list[distributed.Future]:
+    def submit(self, functions: Mapping[Link, Callable[..., Any]], parts: int = 0) -> list[distributed.Future]:
         """Run a worker's function on each piece. With `parts`, each item of a result has its own future."""
         call = self._call
         call.results(call.request(link, Session.lend, pack(function)) for link, function in functions.items())
         token = f"{call.id[:24]}{len(call.futures):08x}"
-        function, graph, keys = hooks.task_function(call.id), dict(self._graph), []
+        function, graph = hooks.task_function(call.id), dict(self._graph)
+        keys: list[Any] = []
         for number, arguments in enumerate(self._arguments):
             key = (f"dtrain-partition-{token}", number)
             graph[key] = Task(key, function, *arguments)
@@ -56,9 +55,7 @@ class Work:
             graph |= {item: Task(item, getitem, TaskRef(key), item[1]) for item in items}
             keys += items or [key]
         addresses = [link.address for link in self._links]
-        futures: list[distributed.Future] = call.cluster.client.get(
-            graph, keys, workers=addresses, sync=False
-        )
+        futures: list[distributed.Future] = call.cluster.client.get(graph, keys, workers=addresses, sync=False)
         call.futures += futures
         return futures
 
@@ -66,8 +63,7 @@ class Work:
         """Fetch small results in order, straight from the workers."""
         call = self._call
         fetches = [
-            call.dask(partial(call.cluster.client.gather, future, direct=True, asynchronous=True))
-            for future in futures
+            call.dask(partial(call.cluster.client.gather, future, direct=True, asynchronous=True)) for future in futures
         ]
         for number in range(len(fetches)):
             try:

@@ -22,7 +22,7 @@ from dtrain.activity import Activity, Clock
 from dtrain.client.link import Link
 from dtrain.errors import DtrainError
 from dtrain.guard.explain import Moment
-from dtrain.guard.watchdog import Observation, judge
+from dtrain.guard.watchdog import Observation, judge, scheduler_budget
 from dtrain.limits import Limits
 from dtrain.messages import TICK_SECONDS, Event, Failure, SchedulerSample
 from dtrain.report.recorder import Recorder
@@ -100,6 +100,7 @@ class Watch:
                 self.scheduler = await hooks.read_feed(comm, self.scheduler)
                 self._scheduler_heard_at = self.clock.now()
                 if first:  # a short call may be over before the first tick
+                    self._recorder.report.scheduler_budget_bytes = scheduler_budget(self.scheduler, self._limits)
                     self._consult()
                 self.inbox.put(None)
         except OSError:
@@ -128,10 +129,7 @@ class Watch:
             rss["scheduler"] = self.scheduler.rss_bytes
         for link in self.links.values():
             if (sample := link.watched.sample) is not None:
-                rss[f"worker {link.name}"], rss[f"rank {link.name}"] = (
-                    sample.worker_rss_bytes,
-                    sample.rank_rss_bytes,
-                )
+                rss[f"worker {link.name}"], rss[f"rank {link.name}"] = (sample.worker_rss_bytes, sample.rank_rss_bytes)
         self._recorder.sample(rss)
         return rss
 

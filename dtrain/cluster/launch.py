@@ -40,9 +40,7 @@ class Launcher:
     def running(self) -> dict[str, psutil.Process]:
         """By name. A process is known by its start time as well as its pid, which may have been reused."""
         found = {}
-        for name, (pid, started) in (
-            json.loads(self._record.read_text()) if self._record.exists() else {}
-        ).items():
+        for name, (pid, started) in (json.loads(self._record.read_text()) if self._record.exists() else {}).items():
             with suppress(psutil.Error):
                 process = psutil.Process(pid)
                 if abs(process.create_time() - started) < 2 and process.status() != psutil.STATUS_ZOMBIE:
@@ -58,9 +56,7 @@ class Launcher:
         if tls:
             credentials.generate(self.folder)
         arguments = ["--host", host, "--port", str(port), *self._common(tls)]
-        self._spawn(
-            "scheduler", [*prefix, sys.executable, "-m", "distributed.cli.dask_scheduler", *arguments], {}
-        )
+        self._spawn("scheduler", [*prefix, sys.executable, "-m", "distributed.cli.dask_scheduler", *arguments], {})
 
         def announced() -> bool:
             with suppress(ClusterUnavailable):
@@ -85,16 +81,7 @@ class Launcher:
 
     def _common(self, tls: bool) -> list[str]:
         certificate, key = str(self.folder / credentials.CERTIFICATE), str(self.folder / credentials.KEY)
-        secure = [
-            "--protocol",
-            "tls",
-            "--tls-ca-file",
-            certificate,
-            "--tls-cert",
-            certificate,
-            "--tls-key",
-            key,
-        ]
+        secure = ["--protocol", "tls", "--tls-ca-file", certificate, "--tls-cert", certificate, "--tls-key", key]
         return ["--scheduler-file", str(self.scheduler_file), *_NO_DASHBOARD, *(secure if tls else [])]
 
     def _spawn(self, name: str, command: Sequence[str], environment: Mapping[str, str]) -> psutil.Process:
@@ -111,9 +98,7 @@ class Launcher:
             )
         self._children.append(child)
         process = psutil.Process(child.pid)
-        record = {
-            key: (each.pid, each.create_time()) for key, each in (self.running | {name: process}).items()
-        }
+        record = {key: (each.pid, each.create_time()) for key, each in (self.running | {name: process}).items()}
         with replacing(self._record) as draft:
             draft.write_text(json.dumps(record))
         return process
@@ -129,9 +114,7 @@ class Launcher:
             if dead or time.monotonic() > deadline:
                 name = (dead or names)[0]
                 last = self.log(name).read_text(errors="replace").strip().splitlines()[-3:]
-                raise ClusterUnavailable(
-                    f"{name} didn't start. The end of {self.log(name)}:\n" + "\n".join(last)
-                )
+                raise ClusterUnavailable(f"{name} didn't start. The end of {self.log(name)}:\n" + "\n".join(last))
             time.sleep(0.05)
 
     def stop(self, names: Sequence[str] | None = None, *, gently: bool = True) -> list[str]:

@@ -76,6 +76,12 @@ def is_sparse(x: object) -> bool:
     return hasattr(x, "tocsr")
 
 
+def unique(values: Array) -> Array:
+    """As np.unique, which hashes integers and is several times slower for it."""
+    values = np.sort(values, axis=None)
+    return np.concatenate([values[:1], values[1:][values[1:] != values[:-1]]])
+
+
 def take(x: Matrix, rows: Rows) -> Matrix:
     if is_sparse(x):
         return x[rows]
@@ -107,8 +113,7 @@ def join(parts: Sequence[Column]) -> Column:
     names = pa.concat_arrays([part.names for part in coded]).unique()
     # A piece in which a text column is wholly missing can't know that it is text.
     codes = [
-        part.positions_in(names) if isinstance(part, Coded) else np.full(len(part), -1, np.int32)
-        for part in parts
+        part.positions_in(names) if isinstance(part, Coded) else np.full(len(part), -1, np.int32) for part in parts
     ]
     return replace(coded[0], codes=np.concatenate(codes), names=names)
 

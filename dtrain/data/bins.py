@@ -13,10 +13,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dtrain.data.batch import Array, Matrix, is_sparse, take
+from dtrain.data.batch import Array, Matrix, is_sparse, take, unique
 
-_POINTS_A_BIN, _POINTS_A_BATCH, _MOST_POINTS = 16, 4, 1 << 22
+_POINTS_A_BIN, _FEWEST_POINTS_A_BIN, _POINTS_A_BATCH, _MOST_POINTS = 16, 4, 4, 1 << 21
 _GOLDEN = 0x9E3779B97F4A7C15
+_SHUFFLE = 0x9E3779B1  # odd, so multiplying 32 bits by it can be undone
 _SIGN = np.uint32(1 << 31)
 
 
@@ -40,7 +41,8 @@ def totals(x: Matrix, weight: Array | None) -> Array:
 def steps(total: Array, max_bin: int, batches: int) -> Array:
     """The weight between one point and the next, for each column."""
     count, weight = total
-    points = max(_POINTS_A_BIN * max_bin, min(_POINTS_A_BATCH * batches, _MOST_POINTS // len(count)))
+    wanted = max(_POINTS_A_BIN * max_bin, _POINTS_A_BATCH * batches)
+    points = max(min(wanted, _MOST_POINTS // len(count)), _FEWEST_POINTS_A_BIN * max_bin)
     exact = np.where(count > 0, weight / np.clip(count, 1, points), 1)
     # A power of two, so that the order in which the weights were added can't show.
     rounded: Array = np.exp2(np.round(np.log2(exact)))
@@ -52,7 +54,7 @@ class Summary:
     """Each array holds keys: a column and a value in 64 bits that sort as the pair does."""
 
     points: Array
-    distinct: Array  # all of a column's values, or a choice of `max_bin` that depends only on the set
+    distinct: Array  # shuffled: all of a column's values, or the first `max_bin`, which depend only on the set
     ends: Array  # least and greatest values
 
     @classmethod
@@ -69,6 +71,7 @@ class Summary:
         np.not_equal(values[1:], values[:-1], out=first[1:])
         first[starts] = True
         few = np.add.reduceat(first.view(np.uint8), starts, dtype=np.int32) <= max_bin
+        few &= (step > 1) | (weights is not None)  # otherwise every value is a point already
         distinct = np.flatnonzero(first & np.repeat(few, counts)) if few.any() else starts[:0]
 
         # Each batch starts at another fraction of a step, so that their errors cancel.
@@ -87,37 +90,39 @@ class Summary:
         def keys(at: Array) -> Array:
             return _keys(columns[np.searchsorted(ends, at, side="right")], values[at])
 
-        return cls(keys(points), keys(distinct), keys(np.concatenate([starts, ends - 1])))
+        edges = keys(np.concatenate([starts, ends - 1]))
+        return cls(_keys(columns[owner], values[points]), _shuffled(keys(distinct), _SHUFFLE), edges)
 
     @classmethod
     def merge(cls, parts: Sequence[Summary], max_bin: int) -> Summary:
-        distinct = _unique(np.concatenate([part.distinct for part in parts]))
-        distinct = distinct[np.lexsort((mix(distinct), distinct >> 32))]
-        columns = distinct >> 32
-        place = np.arange(len(distinct)) - np.searchsorted(columns, columns)
-        ends = _unique(np.concatenate([part.ends for part in parts]))
+        distinct = unique(np.concatenate([part.distinct for part in parts]))
+        early = np.ones(len(distinct), bool)
+        early[max_bin:] = distinct[max_bin:] >> 32 != distinct[:-max_bin] >> 32
+        ends = unique(np.concatenate([part.ends for part in parts]))
         edge = np.diff((ends >> 32).astype(np.int64), prepend=-1, append=-1) != 0
         points = np.concatenate([part.points for part in parts])
-        return cls(points, distinct[place < max_bin], ends[edge[:-1] | edge[1:]])
+        return cls(points, distinct[early], ends[edge[:-1] | edge[1:]])
 
     def table(self, width: int, max_bin: int, *, sparse: bool) -> Matrix:
         """At most `max_bin` values a column. Given so few, XGBoost makes a bin of each."""
-        keys, weights = np.unique(np.concatenate([self.points, self.distinct, self.ends]), return_counts=True)
-        columns, values = _unkeys(keys)
-        bounds = np.searchsorted(columns, np.arange(width + 1))
+        distinct = _shuffled(self.distinct, pow(_SHUFFLE, -1, 1 << 32))
+        keys, weights = np.unique(np.concatenate([self.points, distinct, self.ends]), return_counts=True)
+        firsts = np.arange(width + 1, dtype=np.uint64) << 32
+        bounds = np.searchsorted(keys, firsts)
         keep = np.ones(len(keys), bool)
-        for column in np.flatnonzero(np.diff(bounds) > max_bin):
+        for column in np.flatnonzero(np.diff(bounds) > max_bin).tolist():
             span = slice(bounds[column], bounds[column + 1])
             keep[span] = _choose(weights[span], max_bin)
-        columns, values = columns[keep], values[keep]
-        rows = np.arange(len(columns)) - np.searchsorted(columns, columns)
-        shape = (int(rows.max(initial=0)) + 1, width)
+        keys = keys[keep]
+        values, bounds = _unordered(keys.astype(np.uint32)), np.searchsorted(keys, firsts)
+        counts = np.diff(bounds)
+        rows, height = np.arange(len(keys)) - np.repeat(bounds[:-1], counts), max(int(counts.max()), 1)
         if sparse:
-            from scipy.sparse import csr_matrix
+            from scipy.sparse import csc_matrix
 
-            return csr_matrix((values, (rows, columns)), shape=shape)
-        table = np.full(shape, np.nan, np.float32)
-        table[rows, columns] = values
+            return csc_matrix((values, rows, bounds), (height, width)).tocsr()
+        table = np.full((height, width), np.nan, np.float32)
+        table[rows, keys >> 32] = values
         return table
 
 
@@ -132,19 +137,16 @@ def mix(numbers: Array) -> Array:
 
 def _choose(weights: Array, most: int) -> Array:
     """Mark up to `most` values that start bins of equal weight. A heavy value gets one to itself."""
-    heavy = np.zeros(len(weights), bool)
-    while True:
-        light = np.where(heavy, 0, weights)
-        bins = most - 1 - 2 * int(heavy.sum())
-        more = heavy | (light * bins > 2 * light.sum())
-        if more.sum() == heavy.sum() or most - 1 - 2 * more.sum() < 1:
+    heavy, light, bins = np.zeros(len(weights), bool), weights, most - 1
+    while light.max() * bins > 2 * (total := light.sum()):
+        more = heavy | (light * bins > 2 * total)
+        if (left := most - 1 - 2 * int(more.sum())) < 1:
             break
-        heavy = more
-    chosen: Array = np.diff((np.cumsum(light) - light) * bins // (light.sum() + 1), prepend=-1) > 0
-    chosen |= heavy
-    chosen[1:] |= heavy[:-1]
-    chosen[-1] = True
-    return chosen
+        heavy, light, bins = more, np.where(more, 0, weights), left
+    place = (light.cumsum() - light) * bins // (total + 1)
+    heavy[1:] |= heavy[:-1] | (place[1:] != place[:-1])
+    heavy[0] = heavy[-1] = True
+    return heavy
 
 
 def _weighty(x: Matrix, weight: Array | None) -> tuple[Matrix, Array | None]:
@@ -159,29 +161,22 @@ def _sorted(x: Matrix, weight: Array | None) -> tuple[Array, Array | None, Array
     """The values that aren't missing, column after column; their weights; each column's count."""
     if is_sparse(x):
         known = np.flatnonzero(~np.isnan(x.data))
-        order = known[np.argsort(_keys(x.indices[known], x.data[known]))]
-        weights = None if weight is None else np.repeat(weight, np.diff(x.indptr))[order]
-        return x.data[order], weights, np.bincount(x.indices[known], minlength=x.shape[1])
+        keys, counts = _keys(x.indices[known], x.data[known]), np.bincount(x.indices[known], minlength=x.shape[1])
+        if weight is None:
+            return _unordered(np.sort(keys).astype(np.uint32)), None, counts
+        order = known[np.argsort(keys)]
+        return x.data[order], np.repeat(weight, np.diff(x.indptr))[order], counts
     if weight is None:
         values, weights = np.sort(x.T, axis=1), None
     else:
         # Sorting value and weight as one number is several times quicker than an argsort.
         pairs = (_ordered(x.T).astype(np.uint64) << 32) | weight.astype(np.float32).view(np.uint32)
         pairs.sort(axis=1)
-        values, weights = (
-            _unordered((pairs >> 32).astype(np.uint32)),
-            pairs.astype(np.uint32).view(np.float32),
-        )
+        values, weights = (_unordered((pairs >> 32).astype(np.uint32)), pairs.astype(np.uint32).view(np.float32))
     if not (np.isnan(values[:, :1]).any() or np.isnan(values[:, -1:]).any()):
         return values.ravel(), None if weights is None else weights.ravel(), np.full(x.shape[1], len(x))
     known = ~np.isnan(values)
     return values[known], None if weights is None else weights[known], np.count_nonzero(known, axis=1)
-
-
-def _unique(keys: Array) -> Array:
-    """As np.unique, which hashes integers and is slower for it."""
-    keys = np.sort(keys)
-    return np.concatenate([keys[:1], keys[1:][keys[1:] != keys[:-1]]])
 
 
 def _ordered(values: Array) -> Array:
@@ -200,5 +195,7 @@ def _keys(columns: Array, values: Array) -> Array:
     return keys
 
 
-def _unkeys(keys: Array) -> tuple[Array, Array]:
-    return (keys >> 32).astype(np.int64), _unordered(keys.astype(np.uint32))
+def _shuffled(keys: Array, factor: int) -> Array:
+    """The same columns, with their values in another order."""
+    shuffled: Array = (keys >> 32 << 32) | (keys.astype(np.uint32) * np.uint32(factor))
+    return shuffled

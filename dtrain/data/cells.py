@@ -66,9 +66,7 @@ class Cells:
         self._usual_order = schema.file.date_order if schema else None
         extra = [*options.na, *(schema.file.na if schema else ())]
         self._na = {str(word).strip().lower() for word in extra}
-        self._na_numbers = pa.array(
-            [float(word) for word in self._na if re.match(_NUMBER, word)], pa.float64()
-        )
+        self._na_numbers = pa.array([float(word) for word in self._na if re.match(_NUMBER, word)], pa.float64())
 
     def begin_file(self, columns: Sequence[pa.Array]) -> None:
         """Look at the first rows together, since 1.200 is 1200 where the other columns have decimal commas."""
@@ -106,9 +104,7 @@ class Cells:
                 return values.cast(pa.int64())
         return values
 
-    def _read(
-        self, name: str, cells: pa.Array, origin: Origin, missing: set[str], label: bool = False
-    ) -> pa.Array:
+    def _read(self, name: str, cells: pa.Array, origin: Origin, missing: set[str], label: bool = False) -> pa.Array:
         column = self._columns[name]
         if cells.null_count == len(cells):
             return pa.nulls(len(cells))
@@ -128,11 +124,7 @@ class Cells:
             self._settle(name, cells, origin, label)
         if column.kind == "text":
             return cells
-        values = (
-            self._numbers(name, cells, origin)
-            if column.kind == "number"
-            else self._dates(name, cells, origin)
-        )
+        values = self._numbers(name, cells, origin) if column.kind == "number" else self._dates(name, cells, origin)
         if values.null_count > cells.null_count:
             row = pc.index(pc.and_(values.is_null(), cells.is_valid()), True).as_py()
             raise self._stray(name, column.kind, origin.row(row), cells[row].as_py())
@@ -156,10 +148,7 @@ class Cells:
         column.kind = column.kind or kind
         # A few words at the top of a column aren't yet proof that it is text.
         column.cells += len(known) if column.kind == "text" else _SETTLED_CELLS
-        column.first = column.first or (
-            origin.row(pc.index(cells.is_valid(), True).as_py()),
-            known[0].as_py(),
-        )
+        column.first = column.first or (origin.row(pc.index(cells.is_valid(), True).as_py()), known[0].as_py())
 
     def _stray(self, name: str, kind: str | None, where: str, value: str) -> InputError:
         as_text = "" if self._schema else f"; if the column is text, --categorical {name!r}"

@@ -23,11 +23,7 @@ class Dates:
 
 def convert(values: Any, what: str, *, categorical: bool = False) -> Array | Coded | Dates:
     """Convert a NumPy, pandas or Arrow column. `what` names it in errors."""
-    if (
-        not categorical
-        and isinstance(getattr(values, "dtype", None), np.dtype)
-        and values.dtype.kind in "biuf"
-    ):
+    if not categorical and isinstance(getattr(values, "dtype", None), np.dtype) and values.dtype.kind in "biuf":
         return np.asarray(values)
     try:
         array = _arrow(values)
@@ -62,14 +58,7 @@ def _arrow(values: Any) -> pa.Array:
 
 def _is_text(kind: pa.DataType) -> bool:
     # Older Parquet writers store text as bytes; bytes that aren't text fail in `_coded`.
-    return kind in (
-        pa.string(),
-        pa.large_string(),
-        pa.string_view(),
-        pa.binary(),
-        pa.large_binary(),
-        pa.binary_view(),
-    )
+    return kind in (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary(), pa.binary_view())
 
 
 def _coded(array: pa.DictionaryArray, *, declared: bool) -> Coded:

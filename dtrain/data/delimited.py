@@ -65,9 +65,7 @@ class Delimited:
         self.names = [title or f"c{position}" for position, title in enumerate(titles)]
         self.row_numbers = [0] if top and not titles[0] else []
 
-    def _find_header(
-        self, rows: list[_Row], header: bool | None, known: set[str]
-    ) -> tuple[_Row | None, list[_Row]]:
+    def _find_header(self, rows: list[_Row], header: bool | None, known: set[str]) -> tuple[_Row | None, list[_Row]]:
         """Tell titles, the header and the data apart."""
         even = [row for row in rows if len(row.cells) == self._width]
         fullest = max(row.filled for row in even)
@@ -113,10 +111,7 @@ class Delimited:
             use_threads=False,  # or ragged rows come without their numbers
         )
         parse = pyarrow.csv.ParseOptions(
-            delimiter=self.separator,
-            newlines_in_values=True,
-            ignore_empty_lines=False,
-            invalid_row_handler=on_ragged,
+            delimiter=self.separator, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=on_ragged
         )
         as_text = pyarrow.csv.ConvertOptions(
             column_types=dict.fromkeys(names, pa.string()), null_values=[""], strings_can_be_null=True
@@ -140,9 +135,7 @@ class Delimited:
     def _without_blanks(self, piece: pa.RecordBatch, rows: Array) -> tuple[pa.RecordBatch, Array]:
         for position in range(len(self.names), self._width):
             for row in np.flatnonzero(~_blank(piece.column(position)))[:1]:
-                raise InputError(
-                    f"{self._file.name}, row {rows[row]} has a cell beyond the last named column."
-                )
+                raise InputError(f"{self._file.name}, row {rows[row]} has a cell beyond the last named column.")
         blank = np.ones(len(rows), bool)
         for column in piece.columns:
             blank &= _blank(column)

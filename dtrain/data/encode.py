@@ -70,11 +70,7 @@ class Encoder:
         return None if names is None else tuple(names)
 
     def dense(
-        self,
-        names: tuple[str, ...] | None,
-        columns: Sequence[Any] | Array,
-        roles: Mapping[str, Any],
-        origin: Origin,
+        self, names: tuple[str, ...] | None, columns: Sequence[Any] | Array, roles: Mapping[str, Any], origin: Origin
     ) -> Batch:
         """Encode selected columns: a sequence of them, or an array of numbers with one in each row."""
         titles = names or positional_names(len(columns))

@@ -45,9 +45,7 @@ class Files:
     def __post_init__(self) -> None:
         for name in ("paths", "drop", "categorical", "na"):
             value = getattr(self, name)
-            object.__setattr__(
-                self, name, (value,) if isinstance(value, str | int | os.PathLike) else tuple(value)
-            )
+            object.__setattr__(self, name, (value,) if isinstance(value, str | int | os.PathLike) else tuple(value))
 
     def find(self) -> tuple[list[File], list[str]]:
         """The files, and notes on any that a folder holds besides."""
@@ -118,15 +116,11 @@ class FileSource:
         known = {name for name in named if isinstance(name, str) and not name.isdigit()}
         return Delimited(file, self._options.encoding, self._options.header, known)
 
-    def _plan(
-        self, reader: Delimited | Parquet, file: File, schema: Schema | None, first: _Plan | None
-    ) -> _Plan:
+    def _plan(self, reader: Delimited | Parquet, file: File, schema: Schema | None, first: _Plan | None) -> _Plan:
         names = list(reader.names)
         if first is not None and not (reader.header and first.header):
             if len(names) != len(first.names):
-                raise InputError(
-                    f"{file.name} has {len(names)} columns, but the first file has {len(first.names)}."
-                )
+                raise InputError(f"{file.name} has {len(names)} columns, but the first file has {len(first.names)}.")
             names = list(first.names)
         elif schema is not None and schema.named and not (reader.header and schema.file.header):
             names = _names_by_position(names, reader.header, schema, file)
@@ -137,9 +131,7 @@ class FileSource:
             layout = first.names if first else everything
             if str(reference) not in everything and str(reference).isdigit():
                 if int(reference) >= len(layout):
-                    raise InputError(
-                        f"No column {reference} in {file.name}: it has {len(layout)}, counted from 0."
-                    )
+                    raise InputError(f"No column {reference} in {file.name}: it has {len(layout)}, counted from 0.")
                 reference = layout[int(reference)]
             return everything[positions([str(reference)], everything, file.name)[0]]
 
@@ -172,9 +164,7 @@ class FileSource:
                 if number == 0 and isinstance(reader, Delimited):
                     cells.begin_file(columns)
                 raw = dict(zip(wanted, columns, strict=True))
-                raw |= {
-                    n: pa.repeat(value, len(rows)) for n, value in file.partitions.items() if n not in raw
-                }
+                raw |= {n: pa.repeat(value, len(rows)) for n, value in file.partitions.items() if n not in raw}
                 origin = Origin(file.name, rows)
                 textual = raw.keys() if isinstance(reader, Delimited) else raw.keys() - set(wanted)
                 roles = {
@@ -186,9 +176,7 @@ class FileSource:
                 if self._options.drop_unlabeled and "label" in roles:
                     labeled = np.flatnonzero(~missing_rows(convert(roles["label"], "The label")))
                     encoder.profile.unlabeled += len(rows) - len(labeled)
-                    raw, roles = (
-                        {k: pc.take(v, labeled) for k, v in group.items()} for group in (raw, roles)
-                    )
+                    raw, roles = ({k: pc.take(v, labeled) for k, v in group.items()} for group in (raw, roles))
                     origin = replace(origin, rows=rows[labeled])
                 if not len(origin.rows):
                     continue

@@ -32,9 +32,7 @@ def read(file: File) -> Iterator[tuple[Matrix, dict[str, Array], Array, float]]:
         while piece := lines.readlines(_PIECE_BYTES):
             rows = np.array([n for n, line in enumerate(piece, done + 1) if line.split(b"#")[0].strip()])
             try:
-                x, label, group = load_svmlight_file(
-                    io.BytesIO(b"".join(piece)), zero_based=True, query_id=True
-                )
+                x, label, group = load_svmlight_file(io.BytesIO(b"".join(piece)), zero_based=True, query_id=True)
             except (ValueError, OverflowError) as error:
                 raise InputError(f"{file.name}, lines {done + 1} to {done + len(piece)}: {error}") from None
             done += len(piece)

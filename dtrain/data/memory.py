@@ -35,9 +35,7 @@ class Parts:
 class Tables:
     """Features, with roles that are columns of their own or names of the features' columns."""
 
-    def __init__(
-        self, features: Any, roles: Mapping[str, Any], name: str = "X", *, strict_index: bool = False
-    ) -> None:
+    def __init__(self, features: Any, roles: Mapping[str, Any], name: str = "X", *, strict_index: bool = False) -> None:
         """With `strict_index`, as for parts, pandas indexes must be equal, since the whole isn't in view."""
         self.name, self._strict_index = name, strict_index
         self.on_part: Callable[[Any], None] = lambda table: None
@@ -65,7 +63,8 @@ class Tables:
         streamed = isinstance(self._features, Parts)
         cursors = {role: _Cursor(role, column) for role, column in self._roles.items()}
         done = boundary = 0
-        for table in map(_table, self._features.read()) if streamed else [self._features]:
+        tables: Iterable[Any] = map(_table, self._features.read()) if streamed else [self._features]
+        for table in tables:
             self.on_part(table)
             at = 0
             while at < table.shape[0]:
@@ -192,9 +191,7 @@ def _column(values: Any, role: str) -> Any:
     if column.ndim == 2 and column.dtype == object:
         column = np.array(column.tolist())
     if column.ndim not in (1, 2):
-        raise InputError(
-            f"{ARGUMENTS[role]} must have a value for each row, but it has the shape {column.shape}."
-        )
+        raise InputError(f"{ARGUMENTS[role]} must have a value for each row, but it has the shape {column.shape}.")
     return column
 
 

@@ -35,7 +35,7 @@ class File:
         """The bytes, uncompressed, and a function that gives the share of the file read."""
         suffix = PurePosixPath(self.path).suffix.lower()
         with self.system.open(self.path, "rb") as raw:
-            stream = lzma.LZMAFile(raw) if suffix == ".xz" else raw
+            stream = lzma.LZMAFile(raw) if suffix == ".xz" else raw  # noqa: SIM115
             if suffix in _ARROW_CODECS:
                 stream = pa.CompressedInputStream(raw, _ARROW_CODECS[suffix])
             yield stream, lambda: 1.0 if raw.closed else min(raw.tell() / max(self.size, 1), 1.0)
@@ -67,9 +67,7 @@ def expand(paths: Sequence[str]) -> tuple[list[File], list[str]]:
             system, path = fsspec.url_to_fs(given)
             matches = [path] if system.exists(path) else sorted(system.glob(path), key=natural_sort_key)
             found = [
-                file
-                for match in matches
-                for file in _inside(system, match, given if match == path else match, notes)
+                file for match in matches for file in _inside(system, match, given if match == path else match, notes)
             ]
         except (OSError, ImportError, ValueError, zipfile.BadZipFile) as error:
             raise InputError(f"Can't read {given}: {error}") from None
@@ -91,9 +89,7 @@ def _inside(system: Any, path: str, name: str, notes: list[str]) -> list[File]:
     elif info["type"] != "directory":
         return [File(system, path, name, info["size"] or 0)]
     files = []
-    for child, details in sorted(
-        system.find(path, detail=True).items(), key=lambda i: natural_sort_key(i[0])
-    ):
+    for child, details in sorted(system.find(path, detail=True).items(), key=lambda i: natural_sort_key(i[0])):
         relative = PurePosixPath(child).relative_to(path)
         if not any(part.startswith((".", "_")) for part in relative.parts):
             pairs = (part.split("=", 1) for part in relative.parts[:-1] if "=" in part)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from dtrain.data.batch import Array, Batch, Coded, is_sparse
+from dtrain.data.batch import Array, Batch, Coded, is_sparse, unique
 from dtrain.data.schema import Categories, FileHabits, Schema, Task, positional_names, positions
 from dtrain.errors import InputError, listing
 
@@ -76,12 +76,12 @@ class Profile:
         new.roles = {role: 1 if isinstance(c, Coded) else c[:1].size for role, c in batch.roles.items()}
         label = batch.roles.get("label")
         if isinstance(label, Coded):
-            used = label.names.take(np.unique(label.codes))
+            used = label.names.take(unique(label.codes))
             new.labels = np.sort(used.to_numpy(zero_copy_only=False))
         elif label is not None and (known.labels is None or len(known.labels) <= MAX_CLASSES):
-            new.labels = np.unique(label)
+            new.labels = unique(label)
         if "group" in batch.roles and (known.groups is None or len(known.groups) <= FEW_GROUPS):
-            new.groups = np.unique(np.asarray(batch.roles["group"]))
+            new.groups = unique(np.asarray(batch.roles["group"]))
         if present is None:
             new.cells = batch.x.nnz
             return new
@@ -178,9 +178,7 @@ class Profile:
         if not columns:
             raise InputError("There is no column to learn from: each is the label, an ID or left out.")
         if types is not None and len(types) != self.width:
-            raise InputError(
-                f"feature_types has {len(types)} entries, but the data has {self.width} columns."
-            )
+            raise InputError(f"feature_types has {len(types)} entries, but the data has {self.width} columns.")
         declared = dict(zip(self.columns, types or (), strict=False))
         schema = Schema(
             task,
@@ -228,9 +226,7 @@ class Profile:
         if not self.sparse:
             schema.positions(self.names, self.width, what)
         if lost := self.ids.intersection(schema.columns):
-            raise InputError(
-                f"Column {listing(sorted(lost))} of {what} was taken for an ID when it was placed."
-            )
+            raise InputError(f"Column {listing(sorted(lost))} of {what} was taken for an ID when it was placed.")
         if schema.classes and self.labels is not None:
             known = set(schema.classes)
             if unknown := [label for label in self.labels.tolist() if label not in known]:

@@ -37,9 +37,7 @@ def table_writer(destination: str) -> Iterator[Callable[[pa.Table], None]]:
             table = table if parquet else _defused(table)
             if writer is None:
                 schema = table.schema
-                writer = stack.enter_context(
-                    _open(sink, schema, parquet, "\t" if ".tsv" in suffixes else ",")
-                )
+                writer = stack.enter_context(_open(sink, schema, parquet, "\t" if ".tsv" in suffixes else ","))
             try:
                 writer.write_table(table.cast(schema))
             except pa.ArrowException as error:
@@ -58,9 +56,7 @@ def _open(sink: Any, schema: pa.Schema, parquet: bool, separator: str) -> Any:
     try:
         return pyarrow.csv.CSVWriter(sink, schema, write_options=options)
     except pa.ArrowException as error:
-        raise InputError(
-            f"A kept column can't be written as text ({error}). Write Parquet instead."
-        ) from None
+        raise InputError(f"A kept column can't be written as text ({error}). Write Parquet instead.") from None
 
 
 def _defused(table: pa.Table) -> pa.Table:
@@ -74,6 +70,4 @@ def _defused(table: pa.Table) -> pa.Table:
         risky = pc.and_not(pc.match_substring_regex(text, _FORMULA), pc.match_substring_regex(text, _NUMBER))
         return pc.if_else(risky, pc.binary_join_element_wise("'", text, ""), text)
 
-    return pa.table(
-        [defuse(column) for column in table.columns], defuse(pa.array(table.column_names)).to_pylist()
-    )
+    return pa.table([defuse(column) for column in table.columns], defuse(pa.array(table.column_names)).to_pylist())

@@ -31,11 +31,9 @@ def growth(iterations: Sequence[Iteration], most_bytes: int) -> list[Growth]:
         for measure, each in trends.items():
             is_memory = measure == "rss_bytes"
             if each.steady and each.growth > _NOISE[measure] and each.slope > most_bytes * is_memory:
-                leaks.append(
-                    f"{format_bytes(int(each.slope)) if is_memory else f'{each.slope:.2f} {measure}'} a fit"
-                )
-        slopes = (each.slope for each in trends.values())
-        found.append(Growth(process, life[0].rss_bytes, life[-1].rss_bytes, *slopes, leaks=leaks))  # type: ignore[misc]
+                leaks.append(f"{format_bytes(int(each.slope)) if is_memory else f'{each.slope:.2f} {measure}'} a fit")
+        rss, threads, descriptors = (each.slope for each in trends.values())
+        found.append(Growth(process, life[0].rss_bytes, life[-1].rss_bytes, rss, threads, descriptors, leaks))
     return found
 
 

@@ -35,9 +35,7 @@ class Estimate:
 def estimate(load: Load) -> Estimate:
     cells, eval_cells = (rows * load.features * load.density for rows in (load.rows, load.eval_rows))
     if load.density < 1:
-        matrix = 4 * cells + min(load.rows * load.features * 1.125, 10 * cells) * (
-            2 if load.widest_bins > 256 else 1
-        )
+        matrix = 4 * cells + min(load.rows * load.features * 1.125, 10 * cells) * (2 if load.widest_bins > 256 else 1)
     else:
         matrix = cells * (4 if load.widest_bins > 256 else 2)  # by row, and again by column
     matrix += 8 * load.rows

@@ -44,9 +44,7 @@ class Moment:
         return f"in phase {self.phase}" + ("" if self.round is None else f", round {self.round}")
 
 
-def failure(
-    name: str, what: Failure, info: WorkerInfo | None, sample: Sample | None, moment: Moment
-) -> DtrainError:
+def failure(name: str, what: Failure, info: WorkerInfo | None, sample: Sample | None, moment: Moment) -> DtrainError:
     error: DtrainError
     match what.kind:
         case "input":
@@ -136,7 +134,8 @@ def growing(process: str, found: Trend) -> str:
 def killed_by_nanny(name: str, rss_bytes: int, moment: Moment) -> OutOfMemory:
     return OutOfMemory(
         f"Worker {name} was killed by its nanny {moment}, when its own memory reached {size(rss_bytes)}.\n"
-        "That memory was Dask's data or other tasks, not dtrain's rank. Release it, or raise the worker's --memory-limit."
+        "That memory was Dask's data or other tasks, not dtrain's rank. "
+        "Release it, or raise the worker's --memory-limit."
     )
 
 

@@ -25,8 +25,6 @@ def main(cache_folder: Path, worker_pid: int, messages: int, descriptors: int) -
     channel = Channel(socket.socket(fileno=messages), worker_pid)
     files = socket.socket(fileno=descriptors)
 
-    import scipy.sparse  # noqa: F401  XGBoost would import it in the first job
-
     from dtrain.rank import boost, matrix, score  # noqa: F401
     from dtrain.rank.state import Rank
 

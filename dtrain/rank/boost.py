@@ -74,12 +74,11 @@ class Progress:
 def start_tracker(rank: Rank, ranks: int, host: str, port: int) -> dict[str, Any]:
     rank.tracker = xgboost.RabitTracker(ranks, host, port, sortby="task")
     rank.tracker.start()
+    time.sleep(0.001)  # lets its thread begin; if it hasn't, `worker_args` sleeps for 100 ms
     return dict(rank.tracker.worker_args())
 
 
-def boost(
-    rank: Rank, job: Boosting, view: View, threads: int, group: Mapping[str, Any] | None
-) -> Progress | None:
+def boost(rank: Rank, job: Boosting, view: View, threads: int, group: Mapping[str, Any] | None) -> Progress | None:
     """Train with the ranks of `group`, or alone. The first rank returns the result."""
     train = rank.matrices[job.train].matrix
     train.set_info(feature_weights=np.empty(0) if job.feature_weights is None else job.feature_weights)
@@ -117,16 +116,12 @@ def boost(
     return rounds.progress(booster) if leads else None
 
 
-def _correct_margins(
-    rank: Rank, base: xgboost.Booster, view: View, train: xgboost.DMatrix, threads: int
-) -> None:
+def _correct_margins(rank: Rank, base: xgboost.Booster, view: View, train: xgboost.DMatrix, threads: int) -> None:
     """A model with other cuts scores a binned matrix wrongly. Add the difference as a base margin."""
     base.set_param({"nthread": threads})
     true = np.concatenate(
         [
-            base.inplace_predict(
-                b.x, predict_type="margin", base_margin=b.roles.get("margin"), validate_features=False
-            )
+            base.inplace_predict(b.x, predict_type="margin", base_margin=b.roles.get("margin"), validate_features=False)
             for b in rank.blocks(view)
         ]
     )
@@ -162,18 +157,14 @@ class _Rounds(TrainingCallback):
         self.metric_params: dict[str, Any] = {"eval_metric": native} if native else {}
         if self._pooled:
             self.metric_params["disable_default_eval_metric"] = True
-        self._stopping = (
-            [EarlyStopping(rounds=job.early_stopping_rounds)] if job.early_stopping_rounds else []
-        )
+        self._stopping = [EarlyStopping(rounds=job.early_stopping_rounds)] if job.early_stopping_rounds else []
         self.done = self._first = job.resume.rounds if job.resume else 0
         self._history: History = job.resume.history if job.resume else {}
         self._began = self._checkpoint_due = 0.0
         self._over = False  # the fit that is being resumed had already stopped early
 
     def progress(self, booster: xgboost.Booster) -> Progress:
-        history = {
-            name: {metric: list(log) for metric, log in logs.items()} for name, logs in self._history.items()
-        }
+        history = {name: {metric: list(log) for metric, log in logs.items()} for name, logs in self._history.items()}
         return Progress(self.done, pickle.dumps(booster), history)
 
     def before_training(self, model: Any) -> Any:
@@ -186,10 +177,7 @@ class _Rounds(TrainingCallback):
             if isinstance(callback, EarlyStopping):
                 callback.starting_round = origin
                 for index in range(self._first):
-                    past = {
-                        name: {m: [log[index]] for m, log in logs.items()}
-                        for name, logs in self._history.items()
-                    }
+                    past = {name: {m: [log[index]] for m, log in logs.items()} for name, logs in self._history.items()}
                     self._over = callback.after_iteration(model, index, past)  # type: ignore[arg-type]
         self._began = time.perf_counter()
         return model
@@ -205,9 +193,7 @@ class _Rounds(TrainingCallback):
         scores = {}
         for number, evaluation in enumerate(self._evaluations):
             name = f"validation_{number}"
-            scores[name] = self._evaluate(
-                model, evaluation, {m: log[-1] for m, log in evals_log.get(name, {}).items()}
-            )
+            scores[name] = self._evaluate(model, evaluation, {m: log[-1] for m, log in evals_log.get(name, {}).items()})
             for metric, value in scores[name].items():
                 self._history.setdefault(name, {}).setdefault(metric, []).append(value)
         stop = self._ask([*self._job.callbacks, *self._stopping], "after_iteration", model)
@@ -251,9 +237,7 @@ class _Rounds(TrainingCallback):
             if len(order) == len(scores):
                 scores = {str(name): scores[str(name)] for name in order}
         if self._custom:
-            apply = evaluation.prepare_custom(
-                model.predict(matrix, output_margin=self._job.objective is not None)
-            )
+            apply = evaluation.prepare_custom(model.predict(matrix, output_margin=self._job.objective is not None))
             for metric in self._custom:
                 name = getattr(metric, "__name__", type(metric).__name__)
                 with self._channel.user_code(f"the metric {name}"):

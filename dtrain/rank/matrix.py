@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import psutil
 import pyarrow as pa
 import xgboost
+from scipy import sparse
 
 from dtrain.data import bins
 from dtrain.data.batch import Array, Matrix, is_sparse, stack
 from dtrain.data.schema import Schema
 from dtrain.rank.state import Block, Cached, Census, Rank, View, return_memory
 
-# XGBoost bins Arrow's columns quickest, but its Python code pays for each column of each batch.
-_MOST_ARROW_COLUMNS = 200
 _FIELDS = {
     "label": "label",
     "weight": "weight",
@@ -57,17 +57,14 @@ def summarise(rank: Rank, view: View, steps: Array, max_bin: int) -> bins.Summar
     return bins.Summary.merge(parts, max_bin)
 
 
-def build_binned(
-    rank: Rank, key: str, view: View, cuts: Matrix, max_bin: int, threads: int, on_disk: bool
-) -> None:
+def build_binned(rank: Rank, key: str, view: View, cuts: Matrix, max_bin: int, threads: int, on_disk: bool) -> None:
     """Bin the rows against the common cuts. No communicator is open, so no rank waits for another."""
     schema = view.schema
     common: dict[str, Any] = {"max_bin": max_bin, "nthread": threads, "enable_categorical": True}
     reference = xgboost.QuantileDMatrix(cuts, feature_types=schema.xgboost_types, **common)
     feeder = _Feeder(lambda: rank.blocks(view), schema, rank.cache_prefix(key) if on_disk else None)
-    matrix = (xgboost.ExtMemQuantileDMatrix if on_disk else xgboost.QuantileDMatrix)(
-        feeder, ref=reference, **common
-    )
+    matrix = (xgboost.ExtMemQuantileDMatrix if on_disk else xgboost.QuantileDMatrix)(feeder, ref=reference, **common)
+    _full_indices.cache_clear()
     _keep(rank, key, view, matrix, feeder.take_roles())
 
 
@@ -82,9 +79,7 @@ def build_raw(rank: Rank, key: str, view: View, like: Mapping[str, int], named: 
     x = stack([block.x for block in blocks])
     del blocks
     data = _named(x, schema) if named and schema.categories else x
-    matrix = xgboost.DMatrix(
-        data, feature_types=schema.xgboost_types, nthread=threads, enable_categorical=True
-    )
+    matrix = xgboost.DMatrix(data, feature_types=schema.xgboost_types, nthread=threads, enable_categorical=True)
     _keep(rank, key, view, matrix, roles)
 
 
@@ -117,9 +112,7 @@ def _joined(parts: Iterable[Mapping[str, Array]]) -> dict[str, Array]:
 class _Feeder(xgboost.DataIter):
     """XGBoost goes through the blocks three times. Labels and the like are noted in the first."""
 
-    def __init__(
-        self, blocks: Callable[[], Iterator[Block]], schema: Schema, cache_prefix: str | None
-    ) -> None:
+    def __init__(self, blocks: Callable[[], Iterator[Block]], schema: Schema, cache_prefix: str | None) -> None:
         super().__init__(cache_prefix, release_data=True, on_host=False)
         self._blocks, self._schema, self._types = blocks, schema, schema.xgboost_types
         self._pass: Iterator[Block] | None = None
@@ -140,13 +133,24 @@ class _Feeder(xgboost.DataIter):
             # Copies, or each would keep its whole batch in memory.
             self._roles.append({role: column.copy() for role, column in block.roles.items()})
         x = block.x
-        as_table = not is_sparse(x) and (self._schema.categories or x.shape[1] <= _MOST_ARROW_COLUMNS)
-        input_data(data=_named(x, self._schema) if as_table else x, feature_types=self._types)
+        input_data(data=_named(x, self._schema) if self._schema.categories else _by_row(x), feature_types=self._types)
         return True
 
     def take_roles(self) -> dict[str, Array]:
         parts, self._roles = self._roles, []
         return _joined(parts)
+
+
+def _by_row(x: Matrix) -> Matrix:
+    """XGBoost bins a full CSR matrix a third quicker than an array, and a sixth quicker than Arrow's columns."""
+    if is_sparse(x):
+        return x
+    return sparse.csr_matrix((x.ravel("C"), *_full_indices(*x.shape)), shape=x.shape)
+
+
+@lru_cache(1)
+def _full_indices(rows: int, width: int) -> tuple[Array, Array]:
+    return np.tile(np.arange(width, dtype=np.int32), rows), np.arange(rows + 1, dtype=np.int32) * width
 
 
 def _named(x: Array, schema: Schema) -> Any:

@@ -55,9 +55,7 @@ def area(name: str, scores: Array, positive: Array, weight: Array | None) -> tup
     hit_below, miss_below = total(np.array([below(hits, hit_mass), below(misses, miss_mass)]))
     gained = np.diff(hit_below)
     if name == "auc":
-        return float(
-            (gained * (miss_below[:-1] + miss_below[1:])).sum() / (2 * hit_total * miss_total)
-        ), hit_total
+        return float((gained * (miss_below[:-1] + miss_below[1:])).sum() / (2 * hit_total * miss_total)), hit_total
     found, wrong = hit_total - hit_below[:-1], miss_total - miss_below[:-1]
     some = gained > 0
     return float((gained[some] * found[some] / (found + wrong)[some]).sum() / hit_total), hit_total
@@ -92,9 +90,7 @@ class Evaluation:
         if scores.ndim == 1:
             return area(name, scores, label > 0.5, weight)[0]
         if label.ndim == 2:
-            return float(
-                np.mean([area(name, s, y > 0.5, weight)[0] for s, y in zip(scores.T, label.T, strict=True)])
-            )
+            return float(np.mean([area(name, s, y > 0.5, weight)[0] for s, y in zip(scores.T, label.T, strict=True)]))
         # Each class against the rest, weighted by its share, as in XGBoost.
         areas, shares = np.array([area(name, s, label == k, weight) for k, s in enumerate(scores.T)]).T
         return float(np.average(areas[shares > 0], weights=shares[shares > 0]))
@@ -119,8 +115,6 @@ class Evaluation:
             return float(np.average([metric(y, s) if len(y) > 1 else 1.0 for y, s in pairs], weights=weight))
 
         def by_row(metric: Callable[..., Any]) -> float:
-            return float(
-                metric(label, scores) if weight is None else metric(label, scores, sample_weight=weight)
-            )
+            return float(metric(label, scores) if weight is None else metric(label, scores, sample_weight=weight))
 
         return by_group if self._grouped else by_row

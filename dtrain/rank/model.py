@@ -64,9 +64,7 @@ class Model:
     def load(cls, source: str | os.PathLike[str] | bytearray, task: Task | None = None) -> Model:
         name = "The buffer" if isinstance(source, bytearray) else os.fspath(source)
         try:
-            raw = (
-                source if isinstance(source, bytearray) else bytearray(Path(source).expanduser().read_bytes())
-            )
+            raw = source if isinstance(source, bytearray) else bytearray(Path(source).expanduser().read_bytes())
             if not raw.startswith(b"{"):
                 raise ValueError
             booster = xgboost.Booster(model_file=raw)
@@ -112,6 +110,15 @@ class Model:
     def _is_linear(self) -> bool:
         return bool(self._learner["gradient_booster"]["name"] == "gblinear")
 
+    def importance(self, most: int = 30) -> dict[str, float]:
+        """The leading features' shares of the gain of all splits."""
+        gains = {} if self._is_linear else self.booster.get_score(importance_type="total_gain")
+        if not (total := float(np.sum([*gains.values()]))):
+            return {}
+        features = self.schema.features
+        names = dict(zip(self.schema.xgboost_names or positional_names(len(features)), features, strict=True))
+        return {names[name]: gain / total for name, gain in Counter(gains).most_common(most)}
+
     def check(self, output: Output) -> None:
         if output.kind == "proba" and self.schema.task != "classify":
             raise InputError("Only a classifier gives probabilities.")
@@ -134,9 +141,7 @@ class Model:
         raw = kind == "margin" or (classify and self.objective in ("multi:softmax", "binary:logitraw"))
         scores: Array
         if kind in ("leaf", "shap") or self._is_linear:
-            matrix = xgboost.DMatrix(
-                x, base_margin=margin, feature_types=schema.xgboost_types, enable_categorical=True
-            )
+            matrix = xgboost.DMatrix(x, base_margin=margin, feature_types=schema.xgboost_types, enable_categorical=True)
             options |= {"output_margin": raw, "pred_leaf": kind == "leaf", "pred_contribs": kind == "shap"}
             scores = self.booster.predict(matrix, **options)
         else:

@@ -78,9 +78,7 @@ class Rank:
         if self.tracker is not None:
             os._exit(0)  # its fit was cancelled, and a tracker that nobody has joined can't be freed
         self.model = None
-        self.matrices = {
-            key: kept for key, kept in self.matrices.items() if kept.shards and kept.shards <= live
-        }
+        self.matrices = {key: kept for key, kept in self.matrices.items() if kept.shards and kept.shards <= live}
         self.censuses = {key: census for key, census in self.censuses.items() if key in self.matrices}
         return_memory()
         return frozenset().union(*(cached.shards for cached in self.matrices.values()))

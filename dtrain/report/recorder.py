@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import logging
 import time
+from collections.abc import Mapping
 
 from dtrain.report.records import FitReport, Memory, Round
-from dtrain.version import versions
+from dtrain.report.tables import describe_metrics
 
 logger = logging.getLogger("dtrain")
 
@@ -22,6 +23,9 @@ class Display:
     def advance(self, done: float | None, text: str) -> None:
         pass
 
+    def refresh(self, rss_bytes: Mapping[str, int]) -> None:
+        """Called at least every tick, in the caller's thread."""
+
     def note(self, text: str) -> None:
         logger.warning("%s", text)
 
@@ -33,9 +37,9 @@ class Display:
 
 
 class Recorder:
-    def __init__(self, display: Display | None = None) -> None:
-        self.report = FitReport(versions=versions())
-        self.display = display or Display()
+    def __init__(self, display: Display) -> None:
+        self.report = FitReport()
+        self.display = display
         self.phase = "queue"
         self.rss_bytes: dict[str, int] = {}
         self._began = self._phase_began = time.perf_counter()
@@ -77,18 +81,8 @@ class Recorder:
         self.display.advance(done.index + 1, describe_metrics(done))
 
     def finish(self, error: BaseException | None) -> FitReport:
-        self.display.close()
         self._account()
         self.report.status = "ok"
         if error is not None:
             self.report.fail(error)
         return self.report
-
-
-def describe_metrics(done: Round) -> str:
-    several = len(done.metrics) > 1
-    return "  ".join(
-        f"{f'{name} ' * several}{metric} {value:.5g}"
-        for name, scores in done.metrics.items()
-        for metric, value in scores.items()
-    )

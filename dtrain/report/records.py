@@ -3,11 +3,19 @@
 from __future__ import annotations
 
 import math
+import os
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
+from dtrain.version import versions
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+FORMAT_VERSION = 1
 PHASES = ("queue", "place", "matrix", "boost", "release")
 
 
@@ -45,8 +53,10 @@ class Recovery:
 
 @dataclass
 class Report:
+    kind: ClassVar[str]
     status: str = "running"  # then "ok", or the name of the error's class
     message: str = ""
+    versions: dict[str, str] = field(default_factory=lambda: dict(versions()))
 
     def fail(self, error: BaseException) -> None:
         """Record the error, and have it carry this report. Ctrl-C and a callback's own error do too."""
@@ -55,11 +65,35 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """The report as strict JSON's types."""
-        return {key: jsonable(value) for key, value in asdict(self).items()}
+        return dict(jsonable({"kind": self.kind, "format": FORMAT_VERSION, **asdict(self)}))
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row for each round, fold or iteration."""
+        from dtrain.report.frames import frame
+
+        return frame(self)
+
+    def plot(self) -> Figure:
+        """Memory over time, and the learning curves."""
+        from dtrain.report.plots import figure
+
+        return figure(self)
+
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Write one page that works offline."""
+        from dtrain.report.page import save_page
+
+        save_page(self, path)
+
+    def _repr_html_(self) -> str:
+        from dtrain.report.page import compact
+
+        return compact(self)
 
 
 @dataclass
 class FitReport(Report):
+    kind = "fit"
     task: str | None = None
     rows: int = 0
     features: dict[str, str] = field(default_factory=dict)
@@ -74,10 +108,11 @@ class FitReport(Report):
     best_round: int | None = None
     memory: list[Memory] = field(default_factory=list)
     peak_rss_bytes: dict[str, int] = field(default_factory=dict)
+    scheduler_budget_bytes: int | None = None
+    importance: dict[str, float] = field(default_factory=dict)  # the leading features' shares of the total gain
     recoveries: list[Recovery] = field(default_factory=list)
     residue: list[str] = field(default_factory=list)  # keys that the cluster still held at the end
     notes: list[str] = field(default_factory=list)
-    versions: dict[str, str] = field(default_factory=dict)
 
     @property
     def final_round(self) -> Round | None:
@@ -94,9 +129,9 @@ class FitReport(Report):
 
 @dataclass
 class CrossValidationReport(Report):
+    kind = "cv"
     scores: dict[str, list[float]] = field(default_factory=dict)
     fits: list[FitReport] = field(default_factory=list)
-    versions: dict[str, str] = field(default_factory=dict)
 
     def add(self, fit: FitReport) -> None:
         self.fits.append(fit)
@@ -143,12 +178,12 @@ class Growth:
 
 @dataclass
 class SoakReport(Report):
+    kind = "soak"
     engine: str = "dtrain"
     metric: str = ""
     warm_up: int = 0
     iterations: list[Iteration] = field(default_factory=list)
     growth: list[Growth] = field(default_factory=list)
-    versions: dict[str, str] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         return f"<SoakReport {self.status}: {len(self.iterations)} iterations of {self.engine}>"

@@ -1,19 +1,93 @@
 """Figures as rows of text, for the terminal, Markdown and HTML alike."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from statistics import median
 from typing import TypeAlias
 
 from dask.utils import format_bytes, format_time
 
-from dtrain.report.records import DatasetInfo, Growth, Iteration, SoakReport
+from dtrain.errors import listing
+from dtrain.report.records import (
+    CrossValidationReport,
+    DatasetInfo,
+    FitReport,
+    Growth,
+    Iteration,
+    Report,
+    Round,
+    SoakReport,
+)
 
 Table: TypeAlias = list[list[str]]  # the first row is the header
 
 
 def mib(size: float) -> str:
     return f"{size / 2**20:,.1f} MiB"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def describe_metrics(done: Round) -> str:
+    several = len(done.metrics) > 1
+    return "  ".join(
+        f"{f'{name} ' * several}{metric} {value:.5g}"
+        for name, scores in done.metrics.items()
+        for metric, value in scores.items()
+    )
+
+
+def largest(rss_bytes: Mapping[str, int]) -> str:
+    """Of each kind of process."""
+    sizes: dict[str, int] = {}
+    for process, rss in rss_bytes.items():
+        sizes[process.split()[0]] = max(rss, sizes.get(process.split()[0], 0))
+    return ", ".join(f"{kind} {format_bytes(rss)}" for kind, rss in sizes.items())
+
+
+def verdict(report: Report) -> str:
+    if isinstance(report, SoakReport):
+        return _soak_verdict(report)
+    if isinstance(report, CrossValidationReport):
+        folds = counted(len(report.fits), "fold")
+        return f"{report.summary()} over {folds}" if report.status == "ok" else f"{report.status} in cross-validation"
+    assert isinstance(report, FitReport)
+    rounds = counted(report.rounds[-1].index + 1 if report.rounds else 0, "round")
+    if report.status != "ok":
+        return f"{report.status} after {rounds} and {report.seconds:.2f} s"
+    return f"Trained {rounds} on {counted(len(report.workers), 'worker')} in {report.seconds:.2f} s"
+
+
+def fit_facts(report: FitReport) -> dict[str, str]:
+    """What isn't known yet is left out."""
+    facts = {}
+    if report.task is not None:
+        classes = f", {len(report.classes)} classes: {listing(report.classes)}" if report.classes else ""
+        kinds = ", ".join(f"{count:,} {kind}" for kind, count in Counter(report.features.values()).items())
+        facts["Task"] = f"{report.task} ({report.params['objective']}){classes}"
+        facts["Data"] = f"{report.rows:,} rows; features: {kinds}"
+    if (final := report.final_round) and final.metrics:
+        which = "last round" if report.best_round is None else f"best round, {report.best_round}"
+        facts["Validation"] = f"{describe_metrics(final)} ({which})"
+    if report.peak_rss_bytes:
+        facts["Phases"] = ", ".join(f"{name} {seconds:.2f} s" for name, seconds in report.phases.items())
+        facts["Peak RSS"] = largest(report.peak_rss_bytes)
+    return facts
+
+
+def workers(report: FitReport) -> Table:
+    peaks = report.peak_rss_bytes
+    return [["Worker", "Address", "Rows", "Threads", "Budget", "Worker's peak", "Rank's peak", "Estimated"]] + [
+        [
+            *(each.name, each.address, f"{each.rows:,}", str(each.threads), mib(each.budget_bytes)),
+            *(mib(peaks.get(f"{kind} {each.name}", 0)) for kind in ("worker", "rank")),
+            mib(each.estimate_bytes),
+        ]
+        for each in report.workers
+    ]
 
 
 def growth(processes: Sequence[Growth]) -> Table:
@@ -33,9 +107,7 @@ def growth(processes: Sequence[Growth]) -> Table:
 
 def folds(scores: Mapping[str, Sequence[float]]) -> Table:
     rows = enumerate(zip(*scores.values(), strict=True))
-    return [["Fold", *scores]] + [
-        [str(number), *(f"{value:.5g}" for value in values)] for number, values in rows
-    ]
+    return [["Fold", *scores]] + [[str(number), *(f"{value:.5g}" for value in values)] for number, values in rows]
 
 
 def datasets(infos: Sequence[DatasetInfo]) -> Table:
@@ -52,15 +124,15 @@ def datasets(infos: Sequence[DatasetInfo]) -> Table:
     ]
 
 
-def soak_verdict(report: SoakReport) -> str:
+def _soak_verdict(report: SoakReport) -> str:
     done = report.iterations
     times = [each.seconds for each in done if each.fault is None]
-    facts = f"{len(done)} iterations of {report.engine}" + (
+    facts = f"{counted(len(done), 'iteration')} of {report.engine}" + (
         f", median {median(times):.2f} s" if times else ""
     )
     facts += f", {faults} with a fault" if (faults := sum(each.fault is not None for each in done)) else ""
     if report.status != "ok":
-        return f"{report.status}: {report.message} ({facts})"
+        return f"{report.status} after {facts}."
     return f"No leak found in {facts}." + " That is too few to show a small one." * (len(done) < 20)
 
 
@@ -71,9 +143,7 @@ def iteration_line(done: Iteration | None) -> str:
     if done is None:
         return "".join(f"{cell:>12}" for cell in cells)[6:]
     usages = done.processes
-    rss = [
-        max((u.rss_bytes for name, u in usages.items() if name.startswith(kind)), default=0) for kind in kinds
-    ]
+    rss = [max((u.rss_bytes for name, u in usages.items() if name.startswith(kind)), default=0) for kind in kinds]
     counts = [str(sum(getattr(usage, measure) for usage in usages.values())) for measure in cells[-2:]]
     cells = [str(done.index), f"{done.seconds:.2f}", "" if done.metric is None else f"{done.metric:.5g}"]
     line = "".join(f"{cell:>12}" for cell in [*cells, *map(mib, rss), *counts])[6:]
@@ -87,7 +157,14 @@ def markdown(report: SoakReport) -> str:
     header, *rows = growth(report.growth)
     table = [row(header), "|---" * len(header) + "|", *map(row, rows)]
     return "\n".join(
-        ["## dtrain soak", "", _escape(soak_verdict(report)), "", *(table if report.growth else []), ""]
+        [
+            "## dtrain soak",
+            "",
+            _escape(f"{verdict(report)} {report.message}"),
+            "",
+            *(table if report.growth else []),
+            "",
+        ]
     )
 
 

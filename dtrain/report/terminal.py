@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import re
 import time
-from collections import Counter
 
-from dask.utils import format_bytes, format_time
+from dask.utils import format_time
 from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
-from dtrain.errors import listing
 from dtrain.report import tables
-from dtrain.report.recorder import Display, describe_metrics
+from dtrain.report.recorder import Display
 from dtrain.report.records import FitReport
 
 _LINE_EVERY_SECONDS = 10  # in a log, where there is no bar
@@ -92,28 +90,15 @@ class Terminal(Display):
     def decided(self, report: FitReport) -> None:
         if not self._decided:
             self._decided = True
-            classes = f", {len(report.classes)} classes: {listing(report.classes)}" if report.classes else ""
-            kinds = ", ".join(
-                f"{count:,} {kind}" for kind, count in Counter(report.features.values()).items()
-            )
-            self.say(f"Task: {report.task} ({report.params['objective']}){classes}")
-            self.say(f"Data: {report.rows:,} rows; features: {kinds}")
+            facts = tables.fit_facts(report)
+            self.say(f"Task: {facts['Task']}\nData: {facts['Data']}")
 
     def close(self) -> None:
         if not self._bar.disable:
             self._bar.stop()
 
     def summary(self, report: FitReport, output: str) -> None:
-        phases = ", ".join(f"{name} {seconds:.2f}" for name, seconds in report.phases.items())
-        rounds, workers = report.rounds[-1].index + 1 if report.rounds else 0, len(report.workers)
-        self.say(
-            f"Trained {rounds} rounds on {workers} worker{'s' * (workers > 1)} in {report.seconds:.2f} s ({phases})"
-        )
-        if report.final_round and report.final_round.metrics:
-            which = "last round" if report.best_round is None else f"best round, {report.best_round}"
-            self.say(f"Validation ({which}): {describe_metrics(report.final_round)}")
-        peaks: dict[str, int] = {}
-        for process, rss in report.peak_rss_bytes.items():
-            peaks[process.split()[0]] = max(rss, peaks.get(process.split()[0], 0))
-        self.say("Peak RSS: " + ", ".join(f"{kind} {format_bytes(rss)}" for kind, rss in peaks.items()))
-        self.say(f"Model: {output}")
+        self.say(tables.verdict(report))
+        for name, fact in {**tables.fit_facts(report), "Model": output}.items():
+            if name not in ("Task", "Data"):  # `decided` has said them
+                self.say(f"{name}: {fact}")

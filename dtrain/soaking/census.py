@@ -19,14 +19,12 @@ def _probes() -> tuple[Callable[..., Any], ...]:
 
         import psutil
 
-        found = []
+        found: list[tuple[int, ...]] = []
         for process in [psutil.Process(), *(psutil.Process().children() if children else [])]:
             with contextlib.suppress(psutil.Error):
                 if not found or "dtrain.rank" in process.cmdline():
-                    found.append(
-                        (process.pid, process.memory_info().rss, process.num_threads(), process.num_fds())
-                    )
-        return found  # type: ignore[return-value]
+                    found.append((process.pid, process.memory_info().rss, process.num_threads(), process.num_fds()))
+        return found
 
     def state(dask_scheduler: Any) -> tuple[dict[str, str], int, list[tuple[int, ...]]]:
         names = {address: str(worker.name) for address, worker in dask_scheduler.workers.items()}

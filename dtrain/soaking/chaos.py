@@ -46,14 +46,9 @@ class OwnCluster:
         launcher.wait_for(lambda: registered() >= set(self.names), self.names)
 
     @contextmanager
-    def fault(
-        self, within_seconds: float, client: Callable[[], psutil.Process] | None
-    ) -> Iterator[list[str]]:
+    def fault(self, within_seconds: float, client: Callable[[], psutil.Process] | None) -> Iterator[list[str]]:
         """Send a random signal at a random moment. The list that is yielded gets its name if it was sent."""
-        what, name = (
-            self._random.choice(_FAULTS + _CLIENT_FAULTS * bool(client)),
-            self._random.choice(self.names),
-        )
+        what, name = (self._random.choice(_FAULTS + _CLIENT_FAULTS * bool(client)), self._random.choice(self.names))
         action, victim = what.split()
         sent: list[str] = []
         hit: list[psutil.Process] = []

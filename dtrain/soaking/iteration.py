@@ -51,15 +51,11 @@ class Workload:
         with Trainer(**self.connection) as trainer:
             history, scores = self._stock(trainer) if self.stock else self._dtrain(trainer)
         name, log = list(history["validation_0"].items())[-1]
-        return Outcome(
-            time.perf_counter() - began, name, log[-1], scores[:: len(scores) // _CHECKED_ROWS + 1].copy()
-        )
+        return Outcome(time.perf_counter() - began, name, log[-1], scores[:: len(scores) // _CHECKED_ROWS + 1].copy())
 
     def _dtrain(self, trainer: Trainer) -> tuple[Any, Array]:
         with trainer.place_roles(self.features, self.roles, _Quiet()) as data:
-            fitted = fit(
-                trainer.cluster, Plan(Recipe.of(self.task, self.params), data, [data], display=_Quiet())
-            )
+            fitted = fit(trainer.cluster, Plan(Recipe.of(self.task, self.params), data, [data], display=_Quiet()))
             scores = predict(trainer.cluster, fitted.model, Output("margin"), data)
         if fitted.report.residue:
             raise LeakDetected(f"A fit left {fitted.report.residue} on the cluster.")

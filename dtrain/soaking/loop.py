@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -26,19 +26,11 @@ from dtrain.soaking.census import Census
 from dtrain.soaking.chaos import OwnCluster
 from dtrain.soaking.iteration import Outcome, Workload, higgs_shaped
 from dtrain.trainer import Trainer
-from dtrain.version import versions
 from dtrain.wire import pack
 
 _CHAOS_STALL_SECONDS = 3
 _CLEAN_UP_SECONDS = 5
-_SAMPLING = (
-    "subsample",
-    "colsample_bytree",
-    "colsample_bylevel",
-    "colsample_bynode",
-    "rate_drop",
-    "tree_method",
-)
+_SAMPLING = ("subsample", "colsample_bytree", "colsample_bylevel", "colsample_bynode", "rate_drop", "tree_method")
 
 
 def soak(
@@ -62,26 +54,20 @@ def soak(
     `connection` takes a Trainer's arguments. If it names no cluster, the soak starts one of real
     processes. Without X, it makes up `rows` rows.
     """
-    report = SoakReport(engine=engine, versions=versions())
+    report = SoakReport(engine=engine)
     try:
         most_bytes = size("max_growth", max_growth)
         own = connection.get("client") is None and connection.get("scheduler_file") is None
         if chaos and not own:
-            raise InputError(
-                "Faults are injected only into a cluster that the soak starts itself. Name no scheduler."
-            )
+            raise InputError("Faults are injected only into a cluster that the soak starts itself. Name no scheduler.")
         if chaos and engine == "stock":
-            raise InputError(
-                "xgboost.dask hangs on these faults, so chaos can't be used with the stock engine."
-            )
+            raise InputError("xgboost.dask hangs on these faults, so chaos can't be used with the stock engine.")
         if X is None:
             X, y = higgs_shaped(rows)
         given = {**({} if y is None else {"label": y}), **(roles or {})}
         with ExitStack() as stack:
             workload = Workload(connection, X, given, task, {"n_estimators": 2, **(params or {})})
-            runner = _Runner(
-                stack, workload.for_stock() if engine == "stock" else workload, own, fork, chaos, report
-            )
+            runner = _Runner(stack, workload.for_stock() if engine == "stock" else workload, own, fork, chaos, report)
             for index in range(iterations):
                 report.iterations.append(done := runner.run(index))
                 if on_iteration is not None:
@@ -97,9 +83,7 @@ def soak(
 def _judge(report: SoakReport, most_bytes: int) -> None:
     report.warm_up = endurance.warm_up(len(report.iterations))
     report.growth = endurance.growth(report.iterations, most_bytes)
-    findings = [
-        f"The {each.process} grows by {' and '.join(each.leaks)}." for each in report.growth if each.leaks
-    ]
+    findings = [f"The {each.process} grows by {' and '.join(each.leaks)}." for each in report.growth if each.leaks]
     if slow := endurance.slowdown(report.iterations):
         findings.append(slow)
     if findings:
@@ -123,9 +107,7 @@ class _Runner:
                 **limits | {"stall_timeout": min(limits["stall_timeout"], _CHAOS_STALL_SECONDS)}
             )
         observer = stack.enter_context(Trainer(**connection))
-        if isinstance(connection.get("client"), Client) or hasattr(
-            connection.get("client"), "scheduler_address"
-        ):
+        if isinstance(connection.get("client"), Client) or hasattr(connection.get("client"), "scheduler_address"):
             connection |= {"client": observer.client.scheduler.address, "security": observer.client.security}
         self._census = Census(observer.cluster)
         self._workload = replace(workload, connection=connection)
@@ -141,15 +123,12 @@ class _Runner:
         began, own = time.perf_counter(), self._own
         child = (lambda: psutil.Process(self._child.pid if self._child else -1)) if self._fork else None
         # Every other iteration is calm, to show that the next fit works.
-        with (
-            own.fault(self._usual_seconds, child)
-            if own and self._chaos and index % 2
-            else nullcontext([]) as faults
-        ):
+        chaos: AbstractContextManager[list[str]] = nullcontext([])
+        if own and self._chaos and index % 2:
+            chaos = own.fault(self._usual_seconds, child)
+        with chaos as faults:
             try:
-                outcome: Outcome | BaseException = (
-                    self._in_new_process() if self._fork else self._workload.run()
-                )
+                outcome: Outcome | BaseException = self._in_new_process() if self._fork else self._workload.run()
             except DtrainError as error:
                 outcome = error
         seconds = time.perf_counter() - began
@@ -174,9 +153,7 @@ class _Runner:
         with subprocess.Popen(command, stderr=subprocess.PIPE) as self._child:
             _, errors = self._child.communicate()
         if self._child.returncode:
-            return TrainingFailed(
-                f"An iteration exited with {self._child.returncode}: {errors.decode()[-2000:]}"
-            )
+            return TrainingFailed(f"An iteration exited with {self._child.returncode}: {errors.decode()[-2000:]}")
         outcome: Outcome | BaseException = pickle.loads(result.read_bytes())
         return outcome
 

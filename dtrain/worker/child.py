@@ -52,13 +52,7 @@ class Child:
         with their_socket, their_descriptors, their_errors:
             inherited = [their_socket.fileno(), their_descriptors.fileno()]
             self._popen = subprocess.Popen(  # not multiprocessing: Dask's workers are daemonic
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    "dtrain.rank",
-                    *map(str, [self._cache, os.getpid(), *inherited]),
-                ],
+                [sys.executable, "-P", "-m", "dtrain.rank", *map(str, [self._cache, os.getpid(), *inherited])],
                 env={
                     **os.environ,
                     **_ENVIRONMENT,
@@ -96,9 +90,7 @@ class Child:
             await self._loop.sock_sendall(self._socket, LENGTH.pack(len(blob)))
             await self._loop.sock_sendall(self._socket, blob.data)
 
-    async def _exchange(
-        self, blobs: list[Blob], descriptors: list[int], room: Callable[[], int | None]
-    ) -> Any:
+    async def _exchange(self, blobs: list[Blob], descriptors: list[int], room: Callable[[], int | None]) -> Any:
         if not self._jobs:
             self._activity.worked_at = self._pulse_at = self._clock.now()
         self._jobs += 1
@@ -219,15 +211,11 @@ class Child:
 
 
 def _cause_of_death(code: int, last_words: str) -> Failure:
-    if any(
-        sign in last_words[-2000:] for sign in ("bad_alloc", "bad_malloc", "MemoryError", "allocate memory")
-    ):
+    if any(sign in last_words[-2000:] for sign in ("bad_alloc", "bad_malloc", "MemoryError", "allocate memory")):
         return Failure("memory", "an allocation was refused", last_words)
     if code == 255:  # XGBoost calls exit(-1) when its tracker says that another rank has failed
         return Failure("peer", "XGBoost's tracker told the rank to exit", last_words)
     if code >= 0:
         return Failure("crashed", f"exited with code {code}", last_words)
-    likely = ", which is how the kernel ends a process when its host runs out of memory" * (
-        -code == signal.SIGKILL
-    )
+    likely = ", which is how the kernel ends a process when its host runs out of memory" * (-code == signal.SIGKILL)
     return Failure("crashed", f"was killed by {signal.Signals(-code).name}{likely}", last_words)

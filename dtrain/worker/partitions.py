@@ -30,9 +30,7 @@ class Staged:
     profile: Profile
 
 
-def tables(
-    roles: Sequence[str], named: Mapping[str, str], number: int, features: Any, *columns: Any
-) -> Source:
+def tables(roles: Sequence[str], named: Mapping[str, str], number: int, features: Any, *columns: Any) -> Source:
     given = {**named, **dict(zip(roles, columns, strict=True))}
     return Tables(features, given, f"partition {number} of X", strict_index=True)
 
@@ -58,23 +56,14 @@ def stage(
 
 
 def predict(
-    open_source: Callable[..., Source],
-    schema: Schema,
-    output: Output,
-    blank: Array,
-    session: Session,
-    *parts: Any,
+    open_source: Callable[..., Source], schema: Schema, output: Output, blank: Array, session: Session, *parts: Any
 ) -> tuple[Any, tuple[int, Counter[str]]]:
     """Score a partition in this worker's rank. Returns the result, and what the client needs to know of it."""
     values, unseen = [blank], Counter[str]()
     for batch in rebatch(open_source(*parts).pieces(Encoder(schema))):
-        job = pack(
-            ("dtrain.rank.score:score", (batch, [output]))
-        )  # by name, to keep XGBoost out of the worker
+        job = pack(("dtrain.rank.score:score", (batch, [output])))  # by name, to keep XGBoost out of the worker
         scores: Scores = unpack(session.from_task(session.run(job, [])))[0]
         values.append(scores.values)
         unseen += scores.unseen
-    result = output.present(
-        np.concatenate(values), schema, next((p.index for p in parts[1:2] if is_pandas(p)), None)
-    )
+    result = output.present(np.concatenate(values), schema, next((p.index for p in parts[1:2] if is_pandas(p)), None))
     return result, (len(result), unseen)

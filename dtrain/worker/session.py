@@ -20,6 +20,7 @@ from distributed.protocol import to_serialize
 from dtrain import hooks
 from dtrain.messages import Failure, Named, Reply, Request, Sample, Slot, WorkerInfo
 from dtrain.wire import Blob, unpack
+from dtrain.worker.child import Child
 from dtrain.worker.supervisor import Supervisor
 
 T = TypeVar("T")
@@ -86,9 +87,7 @@ class Session:
             return Failure("lost", str(error))
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             return Failure("disk", error.strerror or "")
-        return Failure(
-            "raised", f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error))
-        )
+        return Failure("raised", f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error)))
 
     def fail(self, failure: Failure) -> None:
         """Tell the client of the first failure, and let go of everything."""
@@ -154,21 +153,25 @@ class Session:
             sample=self.sample(),
         )
 
+    @property
+    def _rank(self) -> Child:
+        """The same for the whole turn: one that dies fails the call, since its jobs go with it."""
+        assert self.supervisor.holder is self and self.supervisor.child is not None
+        return self.supervisor.child
+
     def _check(self, shards: Sequence[str] = ()) -> None:
         if self._ending is not None:
             raise Lost("the call has ended")
         if any(key not in self.supervisor.shards for key in shards):
-            raise Lost(
-                "it no longer holds its part of the data, so it was restarted or the data was released"
-            )
+            raise Lost("it no longer holds its part of the data, so it was restarted or the data was released")
 
     async def open_shard(self, key: str, warm_up: bool) -> None:
         """Begin a shard, which lasts while the worker holds the Dask key of the same name."""
         self._check()
         self.supervisor.open_shard(key)
         self._opened.add(key)
-        if warm_up:
-            self.supervisor.rank()
+        if warm_up and self.supervisor.holder is None:
+            self.supervisor.start_rank()
 
     async def append(self, key: str, blob: Blob) -> int:
         self._check([key])
@@ -177,9 +180,7 @@ class Session:
     async def pull(self, key: str, peer: str, slots: Sequence[Slot]) -> list[int]:
         """Copy batches from another worker's shards to the end of one here."""
         try:
-            return [
-                await self.append(key, await hooks.read_from_peer(self.worker, peer, slot)) for slot in slots
-            ]
+            return [await self.append(key, await hooks.read_from_peer(self.worker, peer, slot)) for slot in slots]
         except hooks.PeerLost as error:
             self.fail(Failure("peer", f"it couldn't fetch rows from {peer} ({error})"))
             raise
@@ -209,15 +210,13 @@ class Session:
         await self.supervisor.take_turn(self)
         if self._room_bytes() < 0 and (child := self.supervisor.child) is not None:
             child.kill()  # what it has cached for others must not count against this call
+            self.supervisor.start_rank()
 
     async def run(self, job: Blob, shards: Sequence[str]) -> Blob:
         self._check(shards)
-        assert self.supervisor.holder is self
         self.uses.update(shards)
         descriptors = {key: self.supervisor.shards[key].file.fileno() for key in shards}
-        return await self.supervisor.rank().run(
-            job, descriptors, lambda: self._room_bytes() if self._capped else None
-        )
+        return await self._rank.run(job, descriptors, lambda: self._room_bytes() if self._capped else None)
 
     async def lend(self, task: Blob) -> None:
         """Receive what this call's Dask tasks are to run, so that it needn't pass through the scheduler."""
@@ -247,7 +246,8 @@ class Session:
 
     async def tell(self, message: Blob) -> None:
         """Answer a running job."""
-        await self.supervisor.rank().send(message)
+        self._check()  # or the rank could be another call's by now
+        await self._rank.send(message)
 
     async def finish(self, released: Sequence[str], scheduler_rss_bytes: int | None) -> list[str]:
         """Give back the rank, and drop shards whose futures the client has cancelled.
@@ -261,13 +261,9 @@ class Session:
         await asyncio.shield(self._end())
         await asyncio.shield(supervisor.tidy_if_free())
         if scheduler_rss_bytes is not None:
-            supervisor.history.append(
-                (supervisor.rss_bytes() - self.worker.state.nbytes, scheduler_rss_bytes)
-            )
+            supervisor.history.append((supervisor.rss_bytes() - self.worker.state.nbytes, scheduler_rss_bytes))
         deadline = supervisor.clock.now() + _RELEASE_SECONDS
-        while (
-            left := [key for key in released if key in self.worker.data]
-        ) and supervisor.clock.now() < deadline:
+        while (left := [key for key in released if key in self.worker.data]) and supervisor.clock.now() < deadline:
             await asyncio.sleep(0.002)
         self.post(self.sample())
         return left

@@ -70,19 +70,16 @@ class Supervisor:
             if self.holder is not None and key in self.holder.uses:
                 self.holder.fail(Failure("lost", "the data was released while the call was using it"))
 
-    def rank(self) -> Child:
+    def start_rank(self) -> None:
         if self.child is None or not self.child.alive:
-            self.child = Child(
-                self.worker.state.nthreads, self.worker.local_directory, self.clock, self._hear
-            )
-        return self.child
+            self.child = Child(self.worker.state.nthreads, self.worker.local_directory, self.clock, self._hear)
 
     async def take_turn(self, session: Session) -> None:
         await self._turn.acquire()
         self.holder = session
         if self.child is not None and self.child.stopped:
             self.child.kill()
-        self.rank()
+        self.start_rank()
 
     async def end_turn(self, *, distrust: bool) -> None:
         """A rank that is between jobs stays, with its matrices. A busy one is killed: nothing else stops it."""
@@ -101,14 +98,13 @@ class Supervisor:
     async def _tidy(self) -> None:
         """Have the rank free what it no longer needs, and replace it if it has grown all the same."""
         if (child := self.child) is None or not child.alive:
-            return None
-        try:
+            return
+        with suppress(TimeoutError):
             await asyncio.wait_for(child.tidy(frozenset(self.shards)), _TIDY_SECONDS)
-        except TimeoutError:
-            return await self._kill()
-        usual = child.settled_rss_bytes * 1.25 if child.holds else child.fresh_rss_bytes
-        if child.rss_bytes() > usual + _GROWTH_BYTES:
-            await self._kill()
+            usual = child.settled_rss_bytes * 1.25 if child.holds else child.fresh_rss_bytes
+            if child.rss_bytes() <= usual + _GROWTH_BYTES:
+                return
+        await self._kill()
 
     async def _kill(self) -> None:
         if (child := self.child) is not None:

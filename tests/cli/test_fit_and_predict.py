@@ -28,16 +28,7 @@ def test_headerless_tsv_on_a_cluster(rig, folder):
     pd.concat([y, X], axis=1).to_csv(folder / "train.tsv", sep="\t", header=False, index=False)
     X.to_csv(folder / "bare.tsv.gz", sep="\t", header=False, index=False)
     done = ok(
-        "fit",
-        "train.tsv",
-        "--label",
-        0,
-        "--scheduler-file",
-        rig.file,
-        "-p",
-        "n_estimators=3",
-        "--json",
-        cwd=folder,
+        "fit", "train.tsv", "--label", 0, "--scheduler-file", rig.file, "-p", "n_estimators=3", "--json", cwd=folder
     )
     report = json.loads(done.stdout)
     assert (report["status"], report["rows"], len(report["workers"])) == ("ok", ROWS, 3)
@@ -55,15 +46,10 @@ def test_headerless_tsv_on_a_cluster(rig, folder):
         cwd=folder,
     )
     expected = xgboost.XGBClassifier(n_estimators=3).fit(X, y).predict_proba(X)
-    for scores in (
-        pd.read_csv(folder / "with.csv"),
-        explained := pd.read_parquet(folder / "without.parquet"),
-    ):
+    for scores in (pd.read_csv(folder / "with.csv"), explained := pd.read_parquet(folder / "without.parquet")):
         assert list(scores)[:3] == ["prediction", "proba_0", "proba_1"]
         np.testing.assert_allclose(scores[["proba_0", "proba_1"]], expected, atol=1e-6)
-    np.testing.assert_allclose(
-        1 / (1 + np.exp(-explained.filter(like="shap_").sum(axis=1))), expected[:, 1], atol=1e-5
-    )
+    np.testing.assert_allclose(1 / (1 + np.exp(-explained.filter(like="shap_").sum(axis=1))), expected[:, 1], atol=1e-5)
 
 
 def test_config_file_makes_a_whole_command(rig, folder):
@@ -71,32 +57,16 @@ def test_config_file_makes_a_whole_command(rig, folder):
     assert done.returncode == 2
     sample = done.stderr.split("\n\n", 1)[1].replace("train.csv", "small.csv").replace("target", "y")
     (folder / "dtrain.toml").write_text(sample + "\n[predict]\nkeep = 'a'\n")
-    report = json.loads(
-        ok("fit", "--scheduler-file", rig.file, "-p", "max_depth=3", "--json", cwd=folder).stdout
-    )
+    report = json.loads(ok("fit", "--scheduler-file", rig.file, "-p", "max_depth=3", "--json", cwd=folder).stdout)
     assert (report["params"]["n_estimators"], report["params"]["max_depth"]) == (500, 3)
-    assert (
-        xgboost.Booster(model_file=folder / "model.json").num_boosted_rounds()
-        == report["best_round"] + 1
-        < 480
-    )
+    assert xgboost.Booster(model_file=folder / "model.json").num_boosted_rounds() == report["best_round"] + 1 < 480
     assert ok("predict", "model.json", "small.csv", cwd=folder).stdout.startswith("a,prediction,")
 
 
 def test_regression_weights_and_dropped_rows_and_columns(folder):
     frame = X[:2000].assign(w=np.arange(2000) % 3, leak=X.a, target=X.a.where(X.index % 10 > 0) * 2)
     frame.to_parquet(folder / "data.parquet")
-    options = [
-        "--label",
-        "target",
-        "--weight",
-        "w",
-        "--drop",
-        "leak",
-        "--drop-unlabeled",
-        "--valid",
-        "data.parquet",
-    ]
+    options = ["--label", "target", "--weight", "w", "--drop", "leak", "--drop-unlabeled", "--valid", "data.parquet"]
     done = ok("fit", "data.parquet", *options, "-p", "n_estimators=3", "-o", "m.ubj", cwd=folder)
     assert "Task: regress" in done.stderr and "Left out 200 rows" in done.stderr
     kept = frame.dropna()
@@ -117,9 +87,7 @@ def test_ranking_and_survival(folder, options, objective):
     frame = X.assign(y=y, q=X.index % 50, low=np.exp(X.a), high=np.where(y, np.inf, np.exp(X.a)))
     frame[:999].to_csv(folder / "data.csv", index=False)
     report = json.loads(
-        ok(
-            "fit", "data.csv", *options, "--valid-fraction", 0.3, "-p", "n_estimators=2", "--json", cwd=folder
-        ).stdout
+        ok("fit", "data.csv", *options, "--valid-fraction", 0.3, "-p", "n_estimators=2", "--json", cwd=folder).stdout
     )
     assert report["params"]["objective"] == objective and report["rounds"][-1]["metrics"]["validation_0"]
 
@@ -129,9 +97,7 @@ def test_text_in_a_csv_is_never_a_formula(folder):
     frame.to_parquet(folder / "data.parquet")
     ok("fit", "data.parquet", "--label", "y", cwd=folder)
     lines = (
-        ok("predict", "model.json", "data.parquet", "--keep", "=note", cwd=folder)
-        .stdout.replace('"', "")
-        .splitlines()
+        ok("predict", "model.json", "data.parquet", "--keep", "=note", cwd=folder).stdout.replace('"', "").splitlines()
     )
     assert [line.split(",")[:2] for line in lines[:3]] == [
         ["'=note", "prediction"],
@@ -174,17 +140,7 @@ def test_failure_is_typed_and_leaves_the_output_alone(folder, arguments, code, m
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
 def test_signal_gives_the_usual_exit_and_a_checkpoint(rig, folder, number, code):
-    arguments = [
-        "fit",
-        "small.csv",
-        "--label",
-        "y",
-        "--scheduler-file",
-        rig.file,
-        "--checkpoint",
-        "kept",
-        "-p",
-    ]
+    arguments = ["fit", "small.csv", "--label", "y", "--scheduler-file", rig.file, "--checkpoint", "kept", "-p"]
     command = [sys.executable, "-m", "dtrain", *arguments, "n_estimators=9999999"]
     with subprocess.Popen(command, cwd=folder, stderr=subprocess.PIPE, text=True) as process:
         eventually((folder / "kept").exists, 60)
@@ -199,6 +155,4 @@ def test_help_loads_nothing_heavy():
         [sys.executable, "-X", "importtime", "-m", "dtrain", "fit", "--help"], capture_output=True, text=True
     )
     assert "--scheduler-file" in done.stdout
-    assert not {"numpy", "dask", "xgboost"} & {
-        line.split("|")[-1].strip() for line in done.stderr.splitlines()
-    }
+    assert not {"numpy", "dask", "xgboost"} & {line.split("|")[-1].strip() for line in done.stderr.splitlines()}

@@ -43,10 +43,7 @@ KINDS = {
         frames()[1],
     ),
     "cut differently": lambda folder: (frames(rows=42_000)[0], frames(rows=30_000)[1]),
-    "arrays": lambda folder: (
-        da.from_array(X.values, chunks=(9000, 3)),
-        da.from_array(y.values, chunks=5000),
-    ),
+    "arrays": lambda folder: (da.from_array(X.values, chunks=(9000, 3)), da.from_array(y.values, chunks=5000)),
     "persisted": lambda folder: dask.persist(*frames()),
     "persisted arrays": lambda folder: (
         da.from_array(X.values, chunks=(9000, 3)).persist(),
@@ -75,9 +72,7 @@ def test_predictions_keep_a_shuffled_index_with_repeats_and_own_their_keys(rig, 
     shuffled = X.set_axis(np.random.default_rng(0).integers(0, 999, ROWS))
     model = DaskXGBRegressor(n_estimators=2).fit(X, y)
     predicted = model.predict(dd.from_pandas(shuffled, npartitions=12, sort=False))
-    pd.testing.assert_series_equal(
-        predicted.compute(), pd.Series(model.predict(X), shuffled.index, name="prediction")
-    )
+    pd.testing.assert_series_equal(predicted.compute(), pd.Series(model.predict(X), shuffled.index, name="prediction"))
     dX = frames()[0]
     np.testing.assert_array_equal(dX.assign(p=model.predict(dX)).compute().p, model.predict(X))
     assert rig.held()

@@ -13,10 +13,7 @@ def cuts(batches, max_bin, ranks=1):
     hands = [list(enumerate(batches))[rank::ranks] for rank in range(min(ranks, len(batches)))]
     total = sum(sum(bins.totals(*batch) for _, batch in hand) for hand in hands)
     steps = bins.steps(total, max_bin, len(batches))
-    parts = [
-        bins.Summary.merge([bins.Summary.of(*b, steps, max_bin, n) for n, b in hand], max_bin)
-        for hand in hands
-    ]
+    parts = [bins.Summary.merge([bins.Summary.of(*b, steps, max_bin, n) for n, b in hand], max_bin) for hand in hands]
     return bins.Summary.merge(parts[::-1], max_bin).table(len(steps), max_bin, sparse=False)
 
 
@@ -26,9 +23,7 @@ def datasets(draw):
     weighted, batches = draw(st.booleans()), []
     levels, holes = draw(st.sampled_from([1, 3, 9, 40, 10**6])), draw(st.sampled_from([0, 0.5, 0.99]))
     for rows in draw(st.lists(st.integers(1, 400), min_size=1, max_size=7)):
-        x = np.column_stack(
-            [rng.integers(-levels, levels, rows), rng.lognormal(0, 5, rows) * (rng.random(rows) < 0.3)]
-        )
+        x = np.column_stack([rng.integers(-levels, levels, rows), rng.lognormal(0, 5, rows) * (rng.random(rows) < 0.3)])
         x[rng.random(x.shape) < holes] = np.nan
         weight = (rng.random(rows) * (rng.random(rows) < 0.8)).astype(np.float32) if weighted else None
         batches.append((np.asfortranarray(x, np.float32), weight))

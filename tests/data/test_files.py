@@ -49,10 +49,7 @@ def save(tmp_path):
 
 def test_the_clean_file(save):
     values, schema = read(save(CLEAN))
-    assert (list(schema.features)[:5], schema.classes) == (
-        ["size", "day", "kind", "count", "day.month"],
-        ["no", "yes"],
-    )
+    assert (list(schema.features)[:5], schema.classes) == (["size", "day", "kind", "count", "day.month"], ["no", "yes"])
     np.testing.assert_array_equal(
         values[:2], [[1.5, 19737, 0, 1200, 1, 15, 0, 0, 1], [np.nan, 19754, 1, 7, 2, 1, 3, 0, 0]]
     )

@@ -97,11 +97,7 @@ def test_epoch_seconds_are_named_and_dates_are_learned(solo):
         in solo.fit(DaskXGBClassifier(), pd.DataFrame({"at": seconds}), late).report_.notes[0]
     )
     dates = pd.DataFrame(
-        {
-            "at": pd.to_datetime(seconds[0] + 3600 * np.arange(9000), unit="s", utc=True).tz_convert(
-                "Asia/Tokyo"
-            )
-        }
+        {"at": pd.to_datetime(seconds[0] + 3600 * np.arange(9000), unit="s", utc=True).tz_convert("Asia/Tokyo")}
     )
     office = (dates["at"].dt.day_of_week < 5) & dates["at"].dt.hour.between(9, 16)
     model = solo.fit(DaskXGBClassifier(n_estimators=10), dates[:6000], office[:6000])
@@ -114,9 +110,7 @@ def test_ids_are_left_out_unless_categorical(solo):
     assert "id" not in report.features and "Left out column 'id'" in report.notes[0]
     assert (
         "id"
-        in solo.fit(
-            DaskXGBClassifier(n_estimators=1), frame.astype({"id": "category"})[:99], y[:99]
-        ).report_.features
+        in solo.fit(DaskXGBClassifier(n_estimators=1), frame.astype({"id": "category"})[:99], y[:99]).report_.features
     )
 
 
@@ -128,9 +122,7 @@ def test_limits_are_refused_without_reading_everything(solo):
         )
 
     with pytest.raises(InputError, match="more than 100,000 categories"):
-        solo.fit(
-            DaskXGBRegressor(), endless(lambda n: pa.record_batch({"w": (n // 2).astype(str), "y": n})), "y"
-        )
+        solo.fit(DaskXGBRegressor(), endless(lambda n: pa.record_batch({"w": (n // 2).astype(str), "y": n})), "y")
     with pytest.raises(InputError, match="more than 1,000 distinct"):
         solo.fit(DaskXGBClassifier(), endless(lambda n: pa.record_batch({"x": n, "y": n})), "y")
     with pytest.raises(InputError, match="limit for dense data"):

@@ -42,10 +42,7 @@ def test_soak_verdicts():
 
 @pytest.mark.parametrize(
     ("line", "folder", "name"),
-    [
-        ("0::/slurm/job/step", "", "memory.max"),
-        ("4:cpu,memory:/slurm/job/step", "memory", "memory.limit_in_bytes"),
-    ],
+    [("0::/slurm/job/step", "", "memory.max"), ("4:cpu,memory:/slurm/job/step", "memory", "memory.limit_in_bytes")],
 )
 def test_limit_of_an_enclosing_cgroup(tmp_path, line, folder, name):
     (tmp_path / "proc/self").mkdir(parents=True)

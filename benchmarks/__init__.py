@@ -1,0 +1,1 @@
+"""Speed, memory and endurance, measured on real processes. See docs/performance.md."""

@@ -1,0 +1,162 @@
+"""A report's charts. Each function draws on one of Matplotlib's axes."""
+
+from __future__ import annotations
+
+import base64
+import io
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeAlias
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from dtrain.report.records import CrossValidationReport, FitReport, Report, SoakReport
+
+Chart: TypeAlias = Callable[[Axes], None]
+_MIB = 1 << 20
+_MOST_WORKERS = 6
+_FAULT = "#b3261e"
+
+
+class _Figure(Figure):
+    def _repr_png_(self) -> bytes:
+        """So that a notebook shows it without pyplot, which would keep every figure alive."""
+        return _rendered(self, "png")
+
+
+def charts(report: Report) -> dict[str, list[Chart]]:
+    """By heading."""
+    found: dict[str, list[Chart]] = {}
+    if isinstance(report, SoakReport):
+        if report.iterations:
+            found["Memory"] = [partial(_soak_memory, report)]
+            found["Time, threads and descriptors"] = [partial(_soak_time, report), partial(_soak_counts, report)]
+        return found
+    assert isinstance(report, FitReport | CrossValidationReport)
+    fits = [report] if isinstance(report, FitReport) else report.fits
+    if fits and fits[-1].memory:
+        found["Memory"] = [partial(_worker_memory, fits[-1])] * bool(_workers(fits[-1]))
+        found["Memory"] += [partial(_other_memory, fits[-1])]
+    metrics = dict.fromkeys(
+        name for fit in fits for done in fit.rounds[:1] for scores in done.metrics.values() for name in scores
+    )
+    if metrics:
+        found["Learning curves"] = [partial(_learning, fits, metric) for metric in metrics]
+    return found
+
+
+def figure(report: Report) -> Figure:
+    return _drawn([chart for group in charts(report).values() for chart in group])
+
+
+def data_url(group: Sequence[Chart]) -> str:
+    """For an <img>, in which nothing can run."""
+    return "data:image/svg+xml;base64," + base64.b64encode(_rendered(_drawn(group), "svg")).decode()
+
+
+def _drawn(group: Sequence[Chart]) -> Figure:
+    columns = max(min(len(group), 2), 1)
+    rows = max(math.ceil(len(group) / columns), 1)
+    with matplotlib.rc_context({"text.parse_math": False, "font.size": 9}):  # a "$" in a name is only that
+        drawn = _Figure(figsize=(10, 3.3 * rows), layout="constrained")
+        for number, chart in enumerate(group, 1):
+            axes = drawn.add_subplot(rows, columns, number)
+            axes.spines[["top", "right"]].set_visible(False)
+            axes.grid(alpha=0.25)
+            chart(axes)
+            if axes.get_legend_handles_labels()[0]:
+                axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.17), ncols=6 // columns, frameon=False)
+    return drawn
+
+
+def _rendered(drawn: Figure, form: str) -> bytes:
+    # The browser draws an SVG's text, so a glyph that Matplotlib's font lacks is no loss.
+    with matplotlib.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings(action="ignore"):
+        drawn.savefig(image := io.BytesIO(), format=form)
+    return image.getvalue()
+
+
+def _workers(report: FitReport) -> list[str]:
+    """The largest first."""
+    peaks = report.peak_rss_bytes
+    names = [process.removeprefix("worker ") for process in peaks if process.startswith("worker ")]
+    return sorted(names, key=lambda name: -peaks[f"worker {name}"] - peaks.get(f"rank {name}", 0))
+
+
+def _series(report: FitReport, *processes: str) -> tuple[list[float], list[float]]:
+    sizes = [sum(sample.rss_bytes.get(name, math.nan) for name in processes) / _MIB for sample in report.memory]
+    return [sample.at_seconds for sample in report.memory], sizes
+
+
+def _worker_memory(report: FitReport, axes: Axes) -> None:
+    names = _workers(report)
+    for name in names[:_MOST_WORKERS]:
+        (line,) = axes.plot(*_series(report, f"worker {name}", f"rank {name}"), label=f"worker {name} + rank")
+        axes.plot(*_series(report, f"worker {name}"), color=line.get_color(), linewidth=0.7)
+    for name in names[_MOST_WORKERS:]:
+        axes.plot(*_series(report, f"worker {name}", f"rank {name}"), color="silver", linewidth=0.7, zorder=1)
+    _frame_memory(report, axes, "Workers (thin: without the rank)", {each.budget_bytes for each in report.workers})
+
+
+def _other_memory(report: FitReport, axes: Axes) -> None:
+    for process in ("scheduler", "client"):
+        axes.plot(*_series(report, process), label=process)
+    _frame_memory(report, axes, "Scheduler and client", {report.scheduler_budget_bytes or 0} - {0})
+
+
+def _frame_memory(report: FitReport, axes: Axes, title: str, budgets: set[int]) -> None:
+    """A limit far above the curves would flatten them, so it is only named."""
+    top = axes.get_ylim()[1]
+    for budget in sorted(size / _MIB for size in budgets)[:3]:
+        if near := budget < 4 * top:
+            axes.axhline(budget, color="black", linestyle="--", linewidth=1, label=f"limit, {budget:,.0f} MiB")
+        top = max(top, budget * near)
+        title += "" if near else f"; limit {budget:,.0f} MiB"
+    faults = [(each.at_seconds, each.error) for each in report.recoveries]
+    faults += [(report.seconds, report.status)] * (report.status not in ("ok", "running"))
+    for at, error in faults:
+        axes.axvline(at, color=_FAULT, linewidth=1)
+        axes.text(at, 0.03, error, color=_FAULT, rotation=90, ha="right", transform=axes.get_xaxis_transform())
+    axes.set(title=title, xlabel="seconds", ylabel="RSS, MiB", ylim=(0, 1.08 * top))
+
+
+def _learning(fits: Sequence[FitReport], metric: str, axes: Axes) -> None:
+    for number, fit in enumerate(fits):
+        for name in fit.rounds[0].metrics if fit.rounds else ():
+            scores = {done.index: done.metrics[name].get(metric, math.nan) for done in fit.rounds}
+            label = f"fold {number}" if len(fits) > 1 else name
+            (line,) = axes.plot(list(scores), list(scores.values()), "." * (len(scores) < 20) + "-", label=label)
+            if fit.best_round is not None and fit.best_round in scores:
+                axes.plot(fit.best_round, scores[fit.best_round], "o", color=line.get_color())
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.set(title=metric + " (dot: best round)" * (fits[0].best_round is not None), xlabel="round")
+
+
+def _soak_memory(report: SoakReport, axes: Axes) -> None:
+    for process in dict.fromkeys(name for each in report.iterations for name in each.processes):
+        usages = [each.processes.get(process) for each in report.iterations]
+        axes.plot([usage.rss_bytes / _MIB if usage else math.nan for usage in usages], label=process)
+    if faults := [each.index for each in report.iterations if each.fault]:
+        axes.plot(faults, [0] * len(faults), "|", color=_FAULT, markersize=14, label="fault")
+    axes.axvspan(0, report.warm_up, color="whitesmoke", zorder=0, label="warm-up")
+    axes.set(title="After each iteration", xlabel="iteration", ylabel="RSS, MiB", ylim=(0, None))
+
+
+def _soak_time(report: SoakReport, axes: Axes) -> None:
+    for faulty, colour in [(False, "C0"), (True, _FAULT)]:
+        if done := [each for each in report.iterations if bool(each.fault) == faulty]:
+            label = "with a fault" if faulty else "calm"
+            axes.plot([each.index for each in done], [each.seconds for each in done], ".", color=colour, label=label)
+    axes.set(title="Time", xlabel="iteration", ylabel="seconds", ylim=(0, None))
+
+
+def _soak_counts(report: SoakReport, axes: Axes) -> None:
+    for measure in ("threads", "descriptors"):
+        totals = [sum(getattr(usage, measure) for usage in each.processes.values()) for each in report.iterations]
+        axes.plot(totals, label=measure)
+    axes.set(title="All processes together", xlabel="iteration", ylim=(0, None))
