@@ -62,10 +62,8 @@ def _cut(*tables: Any) -> tuple[Any, ...]:
 
 
 def _both(*tables: Any, kind: str = "Classifier") -> dict[str, Engine]:
-    return {
-        "dtrain": _fit(dtrain, lambda: tables, kind),
-        "xgboost.dask": _fit(xgboost.dask, partial(_cut, *tables), kind),
-    }
+    stock = _fit(xgboost.dask, partial(_cut, *tables), kind)
+    return {"dtrain": _fit(dtrain, lambda: tables, kind), "xgboost.dask": stock}
 
 
 @case

@@ -1,5 +1,7 @@
 """The `dtrain` command. Commands import their machinery only when they run, so that help is instant."""
 
+import atexit
+import gc
 import signal
 import sys
 
@@ -28,6 +30,9 @@ for command in (fit.fit, predict.predict, cv.cv, datasets.place, datasets.datase
 def main() -> None:
     # As an exception, so that a terminated run cleans up as an interrupted one does.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    # Nearly all objects come from imports and live to the end. Searching them for cycles takes 0.4 s.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     try:
         sys.exit(dtrain.main(standalone_mode=False))
     except DtrainError as error:

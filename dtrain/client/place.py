@@ -133,7 +133,7 @@ def _send(
         assert source.shape is not None
         _check_disk(link, int(share * source.shape[0] * source.shape[1] * 4))
 
-    def read() -> Iterator[tuple[Slot, Blob]]:
+    def read() -> Iterator[list[tuple[Slot, Blob]]]:
         for item in cut(source.pieces(encoder), may_stay_whole=True):
             check(encoder.profile)
             yield item
@@ -141,15 +141,19 @@ def _send(
     slots: dict[Link, list[Slot]] = defaultdict(list)
     sizes: Counter[Link] = Counter()
     in_flight: deque[Future[int]] = deque()
-    for slot, blob in call.stream(read(), "its input to be read"):
-        link = balance.choose(slot.rows, slot.bucket)
-        # Only this call appends to the shard, and in order, so the offset is known.
-        slots[link].append(replace(slot, shard=shards.key(link), offset=sizes[link]))
-        sizes[link] += slot.size
-        _check_disk(link, sizes[link])
-        in_flight.append(call.request(link, Session.append, shards.key(link), blob))
-        if len(in_flight) > min(len(links) + 1, _MOST_IN_FLIGHT):
-            call.result(in_flight.popleft())
+    for items in call.stream(read(), "its input to be read"):
+        blobs: dict[Link, list[Blob]] = defaultdict(list)
+        for slot, blob in items:
+            link = balance.choose(slot.rows, slot.bucket)
+            # Only this call appends to the shard, and in order, so the offset is known.
+            slots[link].append(replace(slot, shard=shards.key(link), offset=sizes[link]))
+            sizes[link] += slot.size
+            blobs[link].append(blob)
+        for link, parts in blobs.items():
+            _check_disk(link, sizes[link])
+            in_flight.append(call.request(link, Session.append, shards.key(link), *parts))
+            if len(in_flight) > min(len(links) + 1, _MOST_IN_FLIGHT):
+                call.result(in_flight.popleft())
         call.recorder.display.advance(source.progress, f"{encoder.profile.rows:,} rows")
     call.results(in_flight)
     return encoder.profile, slots

@@ -7,10 +7,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import dask
 import numpy as np
+from more_itertools import constrained_batches
 
 from dtrain.client.call import Call, Cluster
 from dtrain.client.collections import Partitions, scatter
@@ -30,6 +32,9 @@ from dtrain.rank.model import Model
 from dtrain.report.notebook import usual_display
 from dtrain.report.recorder import Recorder
 from dtrain.worker import partitions
+
+_SHAP_ROWS = 512
+_JOB_BYTES = 8 << 20
 
 
 def predict(cluster: Cluster | None, model: Model, output: Output, features: Any, margin: Any = None) -> Any:
@@ -58,11 +63,9 @@ def predict(cluster: Cluster | None, model: Model, output: Output, features: Any
 
 
 def _joined(parts: Iterable[list[Scores]], model: Model, output: Output, unseen: Counter[str]) -> Array:
-    values = []
-    for (scores,) in parts:
-        values.append(scores.values)
-        unseen += scores.unseen
-    return np.concatenate(values) if values else model.blank(output)
+    whole = Scores.joined([scores for (scores,) in parts] or [Scores(model.blank(output), Counter())])
+    unseen += whole.unseen
+    return whole.values
 
 
 def _start(call: Call, model: Model, shards: Mapping[Link, Sequence[str]]) -> None:
@@ -80,19 +83,25 @@ def score_placed(
     replace(placement.profile, labels=None).check_against(model.schema, "the dataset")
     links = call.join(placement.names)
     _start(call, model, {link: placement.shards(link.address) for link in links})
+    # A job costs a millisecond or two, which shows on small slots, unless their scores are many.
+    most_bytes = 1 if output.kind in ("leaf", "shap") else _JOB_BYTES
+    size_of = attrgetter("size")
+    runs = [
+        (link, slots)
+        for link in links
+        for slots in constrained_batches(placement.slots[link.address], most_bytes, get_len=size_of, strict=False)
+    ]
     jobs = deque(
-        (slot, call.run(link, [slot.shard], score.score_slot, slot, output, fold))
-        for slot, link in sorted(((s, x) for x in links for s in placement.slots[x.address]), key=lambda p: p[0].start)
+        call.run(link, placement.shards(link.address), score.score_slots, slots, output, fold)
+        for link, slots in sorted(runs, key=lambda run: run[1][0].start)
     )
     values, scored = None, np.zeros(placement.profile.rows, bool)
     while jobs:
-        slot, job = jobs.popleft()
-        scores = call.result(job)
-        if values is None:
-            values = np.zeros((len(scored), *scores.values.shape[1:]), scores.values.dtype)
-        rows = slice(slot.start, slot.start + slot.rows) if scores.rows is None else slot.start + scores.rows
-        values[rows], scored[rows] = scores.values, True
-        unseen += scores.unseen
+        for rows, scores in call.result(jobs.popleft()):
+            if values is None:
+                values = np.zeros((len(scored), *scores.values.shape[1:]), scores.values.dtype)
+            values[rows], scored[rows] = scores.values, True
+            unseen += scores.unseen
     assert values is not None
     return values, scored
 
@@ -138,14 +147,20 @@ def score_stream(
     """Each batch's scores, in order. Batches go straight through the workers to their ranks, and are never stored."""
     links = call.join_all()
     links = [link for link in links if link.info.queue == links[0].info.queue]  # don't wait if others are free
+    slow = any(output.kind == "shap" for output in outputs)  # so even one batch is worth sharing out
     if source.shape is not None:
-        links = links[: max(source.shape[0] // FIRST_ROWS, 1)]
+        links = links[: max(source.shape[0] // (_SHAP_ROWS if slow else FIRST_ROWS), 1)]
     _start(call, model, {link: [] for link in links})
     balance = Balance(links)
-    in_flight: deque[Future[list[Scores]]] = deque()
+    in_flight: deque[list[Future[list[Scores]]]] = deque()
+
+    def oldest() -> list[Scores]:
+        return [Scores.joined(parts) for parts in zip(*call.results(in_flight.popleft()), strict=True)]
+
     for batch in call.stream(batches, "its input to be read"):
-        in_flight.append(call.run(balance.choose(batch.rows), [], score.score, batch, outputs))
+        parts = [batch[at : at + _SHAP_ROWS] for at in range(0, batch.rows, _SHAP_ROWS)] if slow else [batch]
+        in_flight.append([call.run(balance.choose(part.rows), [], score.score, part, outputs) for part in parts])
         if len(in_flight) > min(2 * len(links), 12):
-            yield call.result(in_flight.popleft())
+            yield oldest()
     while in_flight:
-        yield call.result(in_flight.popleft())
+        yield oldest()

@@ -80,15 +80,17 @@ class Encoder:
             if isinstance(columns, np.ndarray) and not categorical:
                 x, exact = columns.astype(np.float32, order="C"), dict(enumerate(columns))
             else:
-                x, exact = np.full((len(columns), len(origin.rows)), np.nan, np.float32), {}
+                x, exact = np.empty((len(columns), len(origin.rows)), np.float32), {}
                 for position, name in enumerate(titles):
                     if name in self.profile.ids:
+                        x[position] = np.nan
                         continue
                     what = f"Column {name!r} of {origin.name}"
                     column = convert(columns[position], what, categorical=name in categorical)
                     if isinstance(column, np.ndarray):
                         x[position] = exact[position] = column
                     else:
+                        x[position] = np.nan
                         special[position] = column.seconds if isinstance(column, Dates) else column
         present = np.full(len(x), x.shape[1])
         low, high = x.min(axis=1), x.max(axis=1)

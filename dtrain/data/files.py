@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -23,6 +24,7 @@ from dtrain.data.paths import File, expand
 from dtrain.data.schema import FileHabits, Schema, positions
 from dtrain.errors import InputError
 
+T = TypeVar("T")
 PathLike: TypeAlias = str | os.PathLike[str]
 ColumnRef: TypeAlias = str | int  # a name, or a position from 0
 
@@ -159,7 +161,7 @@ class FileSource:
         assert titles is not None
         wanted = [n for n in dict.fromkeys([*chosen, *plan.roles.values(), *plan.kept]) if n in plan.names]
         place = {name: position for position, name in enumerate(plan.names)}
-        with closing(reader.tables([place[name] for name in wanted])) as tables:
+        with closing(_one_ahead(reader.tables([place[name] for name in wanted]))) as tables:
             for number, (columns, rows, share) in enumerate(tables):
                 if number == 0 and isinstance(reader, Delimited):
                     cells.begin_file(columns)
@@ -226,3 +228,12 @@ def _names_by_position(names: list[str], header: bool, schema: Schema, file: Fil
         f"{file.name} has {len(names)} columns, which must be matched by position, "
         f"but the model was trained on {len(trained)}."
     )
+
+
+def _one_ahead(items: Generator[T]) -> Generator[T]:
+    """Parse the next piece on another core while this one is converted. Arrow holds no GIL in either."""
+    with closing(items), ThreadPoolExecutor(1, "dtrain-parse") as pool:
+        coming = pool.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = pool.submit(next, items, None)
+            yield item

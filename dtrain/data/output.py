@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
+
+import numpy as np
 
 from dtrain.data.batch import Array
 from dtrain.data.schema import Schema
@@ -32,7 +35,12 @@ class Output:
 class Scores:
     values: Array
     unseen: Counter[str]  # by column, the cells whose category the model doesn't know
-    rows: Array | None = None  # where in its batch each value belongs, if not simply in order
+
+    @classmethod
+    def joined(cls, parts: Sequence[Scores]) -> Scores:
+        if len(parts) == 1:
+            return parts[0]
+        return cls(np.concatenate([part.values for part in parts]), sum((part.unseen for part in parts), Counter()))
 
 
 def describe_unseen(unseen: Counter[str]) -> list[str]:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import chain, islice
 
 import numpy as np
 import xxhash
+from more_itertools import peekable
 
 from dtrain.data.batch import Array, Batch, Coded, is_sparse, rebatch
 from dtrain.data.bins import mix
@@ -18,16 +18,16 @@ from dtrain.wire import Blob, pack
 BUCKETS = 64
 
 
-def cut(pieces: Iterable[Batch], *, may_stay_whole: bool) -> Iterator[tuple[Slot, Blob]]:
-    """Make pieces ready to store, each with a slot that lacks only its shard and offset."""
-    batches, start = rebatch(pieces), 0
-    ahead = list(islice(batches, 2))
-    whole = may_stay_whole and len(ahead) == 1  # on one rank, its groups are together anyway
-    for batch in chain(iter(ahead), batches):
-        ahead = []
-        for bucket, part in [(None, batch)] if whole or "group" not in batch.roles else _by_group(batch):
-            blob = pack(part)
-            yield Slot("", 0, len(blob), part.rows, start, bucket, _digest(part)), blob
+def cut(pieces: Iterable[Batch], *, may_stay_whole: bool) -> Iterator[list[tuple[Slot, Blob]]]:
+    """Each batch's parts, ready to store, with slots that lack only their shard and offset."""
+    batches, start = peekable(rebatch(pieces)), 0
+    whole = may_stay_whole and len(batches[:2]) == 1  # on one rank, its groups are together anyway
+    for batch in batches:
+        parts: Iterable[tuple[int | None, Batch]] = (
+            [(None, batch)] if whole or "group" not in batch.roles else _by_group(batch)
+        )
+        packed = [(bucket, part, pack(part)) for bucket, part in parts]
+        yield [(Slot("", 0, len(blob), part.rows, start, bucket, _digest(part)), blob) for bucket, part, blob in packed]
         start += batch.rows
 
 
@@ -45,7 +45,7 @@ def _digest(batch: Batch) -> int:
     return digest.intdigest()
 
 
-def _by_group(batch: Batch) -> Iterator[tuple[int, Batch]]:
+def _by_group(batch: Batch) -> Iterator[tuple[int | None, Batch]]:
     """Split a batch into buckets. The role "row" remembers where in the batch each row was."""
     buckets = mix(np.asarray(batch.roles["group"])) % BUCKETS
     numbered = replace(batch, roles={**batch.roles, "row": np.arange(batch.rows, dtype=np.int32)})

@@ -18,6 +18,7 @@ from dtrain.wire import pack, unpack
 
 
 def main(cache_folder: Path, worker_pid: int, messages: int, descriptors: int) -> None:
+    gc.disable()  # while importing
     faulthandler.enable()
     die_with_parent()  # even if frozen, or deep in native code
     with suppress(OSError):  # if the host runs out of memory, the kernel should take this process
@@ -30,6 +31,7 @@ def main(cache_folder: Path, worker_pid: int, messages: int, descriptors: int) -
 
     rank = Rank(channel, cache_folder)
     gc.freeze()
+    gc.enable()
     channel.send(Reply(0, None))
     while True:
         order: Order | Tidy = unpack(channel.receive())

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dtrain.data.batch import Batch
+from dtrain.data.batch import Batch, Rows
 from dtrain.data.output import Output, Scores
 from dtrain.data.split import Fold
 from dtrain.messages import Slot
@@ -25,12 +25,17 @@ def score(rank: Rank, batch: Batch, outputs: Sequence[Output]) -> list[Scores]:
     return rank.model.scores(batch, outputs)
 
 
-def score_slot(rank: Rank, slot: Slot, output: Output, fold: Fold | None) -> Scores:
+def score_slots(rank: Rank, slots: Sequence[Slot], output: Output, fold: Fold | None) -> list[tuple[Rows, Scores]]:
+    """The scores of each slot's rows in `fold`, with those rows' places in the dataset."""
+    return [_score_slot(rank, slot, output, fold) for slot in slots]
+
+
+def _score_slot(rank: Rank, slot: Slot, output: Output, fold: Fold | None) -> tuple[Rows, Scores]:
     assert rank.model is not None
     batch = rank.read(slot)
-    rows = None if slot.bucket is None else np.asarray(batch.roles["row"])
+    rows = None if slot.bucket is None else np.asarray(batch.roles["row"], np.int64)
     if fold is not None:
         held = held_rows(batch, slot.start, fold, rank.model.schema)
         batch, rows = batch[held], held if rows is None else rows[held]
     scores = score(rank, batch, [output])[0] if batch.rows else Scores(rank.model.blank(output), Counter())
-    return Scores(scores.values, scores.unseen, rows)
+    return slice(slot.start, slot.start + slot.rows) if rows is None else slot.start + rows, scores

@@ -65,6 +65,7 @@ class Child:
                 start_new_session=True,  # a terminal's Ctrl-C is for the client to handle
             )
         self._socket.setblocking(False)
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)  # a batch in fewer wake-ups
         self._errors.setblocking(False)
         self._process = psutil.Process(self._popen.pid)
         self._activity = Activity(0.03, clock.now())

@@ -7,8 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from dtrain.data.batch import Array, rebatch
 from dtrain.data.encode import Encoder, Source
 from dtrain.data.files import Files, FileSource
@@ -48,10 +46,12 @@ def stage(
 ) -> Staged:
     """Append a partition to this worker's shard. The client evens the shards out afterwards."""
     encoder = Encoder(schema)
-    slots = [
-        replace(slot, shard=shard, offset=session.from_task(session.append(shard, blob)))
-        for slot, blob in cut(open_source(*parts).pieces(encoder), may_stay_whole=False)
-    ]
+    slots = []
+    for items in cut(open_source(*parts).pieces(encoder), may_stay_whole=False):
+        offset = session.from_task(session.append(shard, *(blob for _, blob in items)))
+        for slot, _ in items:
+            slots.append(replace(slot, shard=shard, offset=offset))
+            offset += slot.size
     return Staged(shard, slots, encoder.profile)
 
 
@@ -59,11 +59,11 @@ def predict(
     open_source: Callable[..., Source], schema: Schema, output: Output, blank: Array, session: Session, *parts: Any
 ) -> tuple[Any, tuple[int, Counter[str]]]:
     """Score a partition in this worker's rank. Returns the result, and what the client needs to know of it."""
-    values, unseen = [blank], Counter[str]()
+    scored = [Scores(blank, Counter())]
     for batch in rebatch(open_source(*parts).pieces(Encoder(schema))):
-        job = pack(("dtrain.rank.score:score", (batch, [output])))  # by name, to keep XGBoost out of the worker
-        scores: Scores = unpack(session.from_task(session.run(job, [])))[0]
-        values.append(scores.values)
-        unseen += scores.unseen
-    result = output.present(np.concatenate(values), schema, next((p.index for p in parts[1:2] if is_pandas(p)), None))
-    return result, (len(result), unseen)
+        # By name, to keep XGBoost out of the worker.
+        job = pack(("dtrain.rank.score:score", (batch, [output])))
+        scored += unpack(session.from_task(session.run(job, [])))
+    scores = Scores.joined(scored)
+    result = output.present(scores.values, schema, next((p.index for p in parts[1:2] if is_pandas(p)), None))
+    return result, (len(result), scores.unseen)

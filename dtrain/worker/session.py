@@ -14,6 +14,7 @@ from collections.abc import Coroutine, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
+import numpy as np
 from distributed.comm import Comm, get_address_host
 from distributed.protocol import to_serialize
 
@@ -173,9 +174,9 @@ class Session:
         if warm_up and self.supervisor.holder is None:
             self.supervisor.start_rank()
 
-    async def append(self, key: str, blob: Blob) -> int:
+    async def append(self, key: str, *blobs: Blob) -> int:
         self._check([key])
-        return await self.supervisor.shards[key].append(blob)
+        return await self.supervisor.shards[key].append(blobs[0] if len(blobs) == 1 else np.concatenate(blobs))
 
     async def pull(self, key: str, peer: str, slots: Sequence[Slot]) -> list[int]:
         """Copy batches from another worker's shards to the end of one here."""
