@@ -19,6 +19,7 @@ from xgboost.dask import DaskXGBClassifier
 
 with Client(scheduler_file="scheduler.json"):
     data = (dd.read_csv if sys.argv[1].endswith("csv") else dd.read_parquet)(sys.argv[1])
+    data = data.persist()  # or Dask cuts the features and the label differently, and the fit fails
     DaskXGBClassifier(n_estimators=2).fit(data.drop(columns="y"), data.y).save_model("stock.json")
 """
 

@@ -125,7 +125,7 @@ def _files(client: Client) -> Case:
                 getattr(part, f"to_{form}")(Path(folder, f"{number}.{form}"), index=False)
 
             def read(form: str = form) -> tuple[Any, Any]:
-                data = getattr(dd, f"read_{form}")(f"{folder}/*.{form}")
+                data = getattr(dd, f"read_{form}")(f"{folder}/*.{form}").persist()
                 return data.drop(columns="y"), data.y
 
             yield {

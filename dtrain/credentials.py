@@ -2,10 +2,12 @@
 
 import json
 import os
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from distributed import Security
 
+from dtrain.atomic import replacing
 from dtrain.errors import ClusterUnavailable
 
 CERTIFICATE, KEY = "certificate.pem", "key.pem"
@@ -30,12 +32,28 @@ def read_address(scheduler_file: str | os.PathLike[str]) -> str:
 
 
 def generate(folder: Path) -> None:
-    """One self-signed pair serves every role, so whoever can read it is a member."""
-    made = Security.temporary()
-    for name, text in [(CERTIFICATE, made.tls_ca_file), (KEY, made.tls_client_key)]:
-        (folder / name).unlink(missing_ok=True)
-        (folder / name).touch(mode=0o600)
-        (folder / name).write_text(text)
+    """One self-signed pair serves every role, so whoever can read it is a member.
+
+    A pair that is there stays, since other hosts may have copies. Dask's own `Security.temporary` lasts only a year.
+    """
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric import ec
+
+    if (folder / KEY).exists():
+        return
+    key, name = ec.generate_private_key(ec.SECP256R1()), x509.Name.from_rfc4514_string("CN=dtrain")
+    began = datetime.now(UTC) - timedelta(days=1)  # another host's clock may be behind
+    certificate = x509.CertificateBuilder(
+        name, name, key.public_key(), x509.random_serial_number(), began, began + timedelta(days=3650)
+    ).sign(key, hashes.SHA256())
+    pem, plain = serialization.Encoding.PEM, serialization.NoEncryption()
+    texts = {CERTIFICATE: certificate.public_bytes(pem)}
+    texts[KEY] = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, plain)
+    for file, text in texts.items():
+        with replacing(folder / file) as draft:
+            draft.touch(mode=0o600)
+            draft.write_bytes(text)
 
 
 def client_security(ca_file: str | None, certificate: str | None, key: str | None) -> Security:

@@ -11,6 +11,7 @@ import copy
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import distributed
@@ -19,7 +20,7 @@ import xgboost
 import xgboost.dask
 from sklearn import metrics
 
-from dtrain.client import connect
+from dtrain import gpu
 from dtrain.client.call import Cluster
 from dtrain.client.checkpoint import Checkpoint
 from dtrain.client.collections import gather
@@ -28,6 +29,7 @@ from dtrain.client.fit import Plan, fit
 from dtrain.client.predict import predict
 from dtrain.client.recipe import Recipe
 from dtrain.client.sources import Input, open_input
+from dtrain.cluster import private
 from dtrain.data.output import Output
 from dtrain.data.schema import Task
 from dtrain.errors import InputError
@@ -194,8 +196,9 @@ class Estimator(_Base):
         return bound
 
     def _on_cluster(self, work: Callable[[Any], Any], *, needed: bool) -> Any:
+        on_gpu = gpu.wanted(self.device)
         if self._cluster is not None:
-            return work(self._cluster)
+            return work(replace(self._cluster, on_gpu=on_gpu) if self.device else self._cluster)
         with ExitStack() as stack:
             client = self._client
             if client is None:
@@ -206,8 +209,8 @@ class Estimator(_Base):
                 with suppress(ValueError):
                     client = distributed.get_client()
             if client is None and needed:
-                client = connect.embedded(stack, 1)
-            cluster = None if client is None else Cluster(client, self.limits)
+                client = private.start(stack, None, on_gpu)
+            cluster = None if client is None else Cluster(client, self.limits, on_gpu=on_gpu)
             if client is not None and client.asynchronous:
                 return asyncio.ensure_future(asyncio.to_thread(work, cluster))
             return work(cluster)

@@ -9,6 +9,8 @@ one to a handler on the scheduler, since `run_on_scheduler` would log a line for
 
 from __future__ import annotations
 
+import os
+import socket
 import types
 from collections.abc import Awaitable, Callable
 from dataclasses import astuple
@@ -87,7 +89,8 @@ async def run(comm: Comm, function: Callable[..., Any], op: str = "run") -> Any:
 
 
 async def begin_session(comm: Comm, call: str, lease_seconds: float, memory: int | None) -> None:
-    await send_recv(comm, op="dtrain_serve", reply=False, call=call, lease_seconds=lease_seconds, memory=memory)
+    terms = {"call": call, "lease_seconds": lease_seconds, "memory": memory}
+    await send_recv(comm, op="dtrain_serve", reply=False, client=f"{socket.gethostname()}, pid {os.getpid()}", **terms)
 
 
 @cache

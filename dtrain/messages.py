@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from dtrain.gpu import Gpu
 from dtrain.wire import Blob
 
 TICK_SECONDS = 0.1  # between samples, pulses and the watchdog's checks
@@ -60,7 +61,7 @@ class Event:
 @dataclass(frozen=True)
 class Failure:
     # "peer" is an error of the collective, whose cause usually lies on another worker.
-    kind: Literal["input", "raised", "crashed", "peer", "memory", "disk", "lost", "expired"]
+    kind: Literal["input", "raised", "crashed", "peer", "memory", "gpu", "disk", "lost", "expired"]
     text: str
     traceback: str = ""
     round: int | None = None  # the rank's own, since the client hears of rounds late and only from one rank
@@ -91,12 +92,33 @@ class Pulse:
 
 
 @dataclass(frozen=True)
+class Unanswered:
+    """A connection of a rank's whose packets get no answer."""
+
+    host: str
+    port: int
+    was_open: bool
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A call that has or awaits a worker's rank."""
+
+    call: str
+    client: str  # its host and pid
+    seconds: float  # since it reached the worker
+    running: bool
+    round: int | None
+
+
+@dataclass(frozen=True)
 class Job:
     """How a rank's running job is getting on."""
 
     idle_seconds: float  # since it last took a step or used the CPU
     unresponsive: bool  # stopped by a signal, or sending no pulse
     pulse: Pulse
+    unanswered: Unanswered | None = None
 
 
 @dataclass(frozen=True)
@@ -107,6 +129,7 @@ class Sample:
     rank_rss_bytes: int
     idle_seconds: float  # since the worker itself last used the CPU
     job: Job | None
+    gpu_bytes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -122,7 +145,9 @@ class WorkerInfo:
     scratch: str
     scratch_free_bytes: int
     paused: bool
-    queue: int  # calls that have or await the rank
+    gpu: Gpu | None
+    rank_port: int  # 0: any that is free. Its tracker takes the next one.
+    queue: tuple[Turn, ...]
     warm: bool  # a rank is running
     in_client: bool  # the worker is a thread of the client's process
     # After each recent fit: the worker's RSS less Dask's data, and the scheduler's RSS.

@@ -1,4 +1,4 @@
-"""Folders for XGBoost's on-disk matrices, whose files have names and so could outlive their rank."""
+"""A worker's scratch disk, and the folders there for XGBoost's on-disk matrices, which could outlive their rank."""
 
 import fcntl
 import os
@@ -8,8 +8,21 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 # With the host, since a lock may not be seen from another host that shares the disk.
 _PREFIX = f"dtrain-cache-{socket.gethostname()}-"
+_NETWORK = ("nfs", "lustre", "gpfs", "beegfs", "cifs", "smb", "ceph", "glusterfs", "panfs", "wekafs", "sshfs")
+
+
+def unfit(directory: str) -> str | None:
+    """Why a directory is a poor place for shards, if it is."""
+    path = Path(directory).resolve()
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)]
+    kind = max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""
+    if kind in ("tmpfs", "ramfs"):
+        return f"is in RAM ({kind})"
+    return f"is on a network file system ({kind})" if kind.removeprefix("fuse.").startswith(_NETWORK) else None
 
 
 def new_name(worker_directory: str) -> Path:

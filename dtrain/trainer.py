@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING, Any, Self
 from dask.utils import format_bytes, format_time
 from distributed import Client, Security
 
+from dtrain import gpu
 from dtrain.client import connect, named
 from dtrain.client.call import Call, Cluster
 from dtrain.client.dataset import Dataset
-from dtrain.client.place import place, place_and_keep
+from dtrain.client.place import place_and_keep
 from dtrain.client.sources import open_input
+from dtrain.cluster import private
 from dtrain.errors import InputError
 from dtrain.limits import Limits, seconds
 from dtrain.report.notebook import usual_display
@@ -32,6 +34,7 @@ class Trainer:
 
     With none of them it starts a private cluster in this process. It closes only what it opened.
     `workers` is how many to wait for, for up to `wait` (by default, the stall limit).
+    `device` ("cpu" or "cuda") serves every estimator that names none.
     """
 
     def __init__(
@@ -43,6 +46,7 @@ class Trainer:
         workers: int | None = None,
         wait: float | str | None = None,
         security: Security | None = None,
+        device: str | None = None,
     ) -> None:
         if client is not None and scheduler_file is not None:
             raise InputError("Name the cluster once: by a client, an address or a scheduler file.")
@@ -51,17 +55,17 @@ class Trainer:
         self.limits = limits or Limits()
         wait_seconds = None if wait is None else seconds("wait", wait)
         self._datasets: weakref.WeakSet[Dataset] = weakref.WeakSet()
-        self._closed = False
+        self._closed, on_gpu = False, gpu.wanted(device)
         with ExitStack() as stack:
             if client is None and scheduler_file is None:
-                client = connect.embedded(stack, workers or 1)
+                client = private.start(stack, workers, on_gpu)
             elif not isinstance(client, Client):
                 address = getattr(client, "scheduler_address", client)
                 security = security or getattr(client, "security", None)
                 client = connect.remote(stack, address, scheduler_file, security, self.limits.stall_timeout)
             self._opened = stack.pop_all()
         self.client: Client = client
-        self._cluster = Cluster(client, self.limits, workers, wait_seconds)
+        self._cluster = Cluster(client, self.limits, workers, wait_seconds, on_gpu)
 
     @property
     def cluster(self) -> Cluster:
@@ -104,10 +108,8 @@ class Trainer:
     ) -> Dataset:
         source, keep_seconds = open_input(features, roles), seconds("expires_after", expires_after)
         with Call(self.cluster, Recorder(display or usual_display())) as call:
-            if name is not None and not replace:
-                named.check_free(call, name)
             if name is not None:
-                return named.publish(call, place(call, call.join_all(), source), name, keep_seconds)
+                return named.publish(call, source, name, keep_seconds, replaces=replace)
             self._datasets.add(dataset := place_and_keep(call, source))
         return dataset
 

@@ -83,9 +83,9 @@ class Rig:
         self._options = options
         self.heal()
 
-    def add(self, name, memory="2GiB", nanny=False, environment=None, threads=1):
+    def add(self, name, memory="2GiB", nanny=False, environment=None, threads=1, scratch=None):
         arguments = ["--host", "127.0.0.1", "--nthreads", str(threads), "--memory-limit", memory]
-        arguments += ["--nanny" if nanny else "--no-nanny", "--local-directory", str(self.folder / name)]
+        arguments += ["--nanny" if nanny else "--no-nanny", "--local-directory", scratch or str(self.folder / name)]
         # As on a real cluster, the workers can't import the tests or see their relative paths.
         self.launcher.start_worker(
             name, arguments, environment, ("env", "-C", "/", sys.executable, "-m", "distributed.cli.dask_worker")

@@ -22,8 +22,6 @@ output = "model.json"
 n_estimators = 500
 max_depth = 6
 """
-# At the top these describe training. Shared, they would have `predict` write over the model.
-_FOR_TRAINING = {"data", "output", "drop"}
 
 
 def defaults(commands: Mapping[str, click.Command]) -> dict[str, dict[str, Any]]:
@@ -39,13 +37,25 @@ def defaults(commands: Mapping[str, click.Command]) -> dict[str, dict[str, Any]]
     for name, command in commands.items():
         parameters, own = _parameters(command), tables.get(name, {})
         _refuse_unknown(own, list(parameters))
-        hidden = set() if name == "fit" else _FOR_TRAINING if name in ("predict", "report", "datasets") else {"output"}
-        shared = {key: value for key, value in settings.items() if _spelling(key) in parameters.keys() - hidden}
-        result[name] = {
-            str(parameters[_spelling(key)].name): _value(parameters[_spelling(key)], value)
-            for key, value in (shared | own).items()
-        }
+        shared = {key: value for key, value in settings.items() if _serves(_spelling(key), name, parameters)}
+        result[name] = _values(shared | own, parameters)
+        if isinstance(command, click.Group):
+            result[name] = {part: _values(shared | own, _parameters(each)) for part, each in command.commands.items()}
     return result
+
+
+def _serves(key: str, command: str, parameters: Mapping[str, click.Parameter]) -> bool:
+    """At the top, some keys describe training. Shared, they would have `predict` write over the model."""
+    if key == "output":
+        return command == "fit"
+    if command == "cluster":  # for which `workers` and `memory` would mean something else
+        return key not in ("workers", "memory") and key in parameters
+    return key in parameters and not (key in ("data", "drop") and command in ("predict", "datasets"))
+
+
+def _values(settings: Mapping[str, Any], parameters: Mapping[str, click.Parameter]) -> dict[str, Any]:
+    found = [(parameters.get(_spelling(key)), value) for key, value in settings.items()]
+    return {str(parameter.name): _value(parameter, value) for parameter, value in found if parameter}
 
 
 def _spelling(key: str) -> str:
@@ -53,6 +63,8 @@ def _spelling(key: str) -> str:
 
 
 def _parameters(command: click.Command) -> dict[str, click.Parameter]:
+    if isinstance(command, click.Group):
+        return {key: value for each in command.commands.values() for key, value in _parameters(each).items()}
     return {
         _spelling(name): parameter
         for parameter in command.params

@@ -34,7 +34,7 @@ def place(**options: Any) -> None:
 @click.command()
 @click.option("--drop", "dropped", multiple=True, metavar="NAME", help="Remove a dataset. Repeatable.")
 @shared.address
-@click.option("--json", "as_json", is_flag=True, help="Print the list as JSON.")
+@shared.as_json
 def datasets(**options: Any) -> None:
     """List the named datasets on a cluster, or drop some."""
     from dtrain.report import tables

@@ -83,8 +83,12 @@ address = group(
     click.option("--tls-cert", metavar="FILE", help="This client's certificate."),
     click.option("--tls-key", metavar="FILE", help="This client's private key."),
 )
+device = click.option("--device", type=click.Choice(["cpu", "cuda"], case_sensitive=False), help="By default, cpu.")
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, and nothing else on stdout.")
+
 cluster = group(
     address,
+    device,
     click.option("--workers", type=click.IntRange(1), metavar="N", help="Wait for this many workers."),
     click.option("--wait", metavar="TIME", help="How long to wait for them. By default, the stall limit."),
     click.option("--memory", metavar="SIZE", help="Each worker's budget, such as 4GiB. By default, its own limit."),
@@ -167,5 +171,6 @@ def connection(options: Options) -> dict[str, Any]:
         "limits": limits(options),
         "workers": options.get("workers"),
         "wait": options.get("wait"),
+        "device": options.get("device") or dict(options.get("params", ())).get("device"),
         "security": client_security(*tls) if any(tls) else None,
     }

@@ -31,7 +31,8 @@ def predict(**options: Any) -> None:
     model, files = Model.load(options["model"]), shared.files(options, options["data"])
     with ExitStack() as stack:
         stack.callback(terminal.close)
-        cluster = stack.enter_context(shared.trainer(options)).cluster if any(shared.where(options)) else None
+        here = not any(shared.where(options)) and options["device"] != "cuda"
+        cluster = None if here else stack.enter_context(shared.trainer(options)).cluster
         rows = score_files(cluster, model, files, options["output"], options["keep"], options["explain"], terminal)
     if options["output"] != "-":
         terminal.say(f"Wrote {rows:,} predictions to {options['output']}.")

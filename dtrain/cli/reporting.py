@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 import click
 
 from dtrain.atomic import check_writable
-from dtrain.cli.options import Options, group, quiet
+from dtrain.cli.options import Options, as_json, group, quiet
 from dtrain.errors import InputError
 
 if TYPE_CHECKING:
@@ -20,9 +20,7 @@ if TYPE_CHECKING:
 R = TypeVar("R", bound="Report")
 
 options = group(
-    click.option("--report", "report_page", metavar="FILE.html", help="Write the report as a page."),
-    click.option("--json", "as_json", is_flag=True, help="Print the report as JSON, and nothing else on stdout."),
-    quiet,
+    click.option("--report", "report_page", metavar="FILE.html", help="Write the report as a page."), as_json, quiet
 )
 
 

@@ -26,7 +26,7 @@ from dtrain.guard import explain
 from dtrain.guard.leak import steady_growth
 from dtrain.guard.watchdog import scheduler_budget
 from dtrain.limits import Limits
-from dtrain.messages import TICK_SECONDS, Failure
+from dtrain.messages import TICK_SECONDS, Failure, SchedulerSample
 from dtrain.report.recorder import Display, Recorder
 from dtrain.wire import pack, unpack
 from dtrain.worker.session import Session
@@ -48,6 +48,7 @@ class Cluster:
     limits: Limits
     workers: int | None = None  # how many to wait for
     wait_seconds: float | None = None
+    on_gpu: bool = False  # unless an estimator names its own device
 
     @property
     def address(self) -> str:
@@ -234,15 +235,15 @@ class Call:
     def links(self) -> list[Link]:
         return [link for link in self._watch.links.values() if link.opened.done()]
 
-    def _roster(self) -> Mapping[str, str]:
+    def scheduler(self) -> SchedulerSample:
         self.until(lambda: self._watch.scheduler)
         assert self._watch.scheduler is not None
-        return self._watch.scheduler.workers
+        return self._watch.scheduler
 
     def join(self, workers: Mapping[str, str]) -> list[Link]:
         """Connect to the workers that hold some data, given as names by address. All must answer."""
         watch = self._watch
-        if gone := [name for address, name in workers.items() if address not in self._roster()]:
+        if gone := [name for address, name in workers.items() if address not in self.scheduler().workers]:
             raise explain.failure(
                 gone[0], Failure("lost", "it left with its part of the data"), None, None, watch.moment
             )
@@ -259,12 +260,15 @@ class Call:
             stall_timeout if cluster.workers else min(stall_timeout, _FIRST_WORKER_SECONDS)
         )
         with self._flag("waiting"):
-            if not self.until(lambda: len(self._roster()) >= wanted, patience):
+            if not self.until(lambda: len(self.scheduler().workers) >= wanted, patience):
                 raise ClusterUnavailable(
-                    f"Only {len(self._roster())} of the {wanted} workers needed came within {patience:g} s.\n"
+                    f"Only {len(self.scheduler().workers)} of the {wanted} workers needed came within {patience:g} s.\n"
                     "Start more workers, ask for fewer (--workers), or wait longer (--wait)."
                 )
-            links = [watch.links.get(address) or watch.open(name, address) for address, name in self._roster().items()]
+            links = [
+                watch.links.get(address) or watch.open(name, address)
+                for address, name in self.scheduler().workers.items()
+            ]
 
             def pending() -> list[Link]:
                 roster = watch.scheduler.workers if watch.scheduler else {}
@@ -279,8 +283,7 @@ class Call:
         for link in links:
             if link not in usable:
                 reason = "Dask has paused it for lack of memory" if link in opened else "it doesn't answer"
-                self.recorder.report.workers_left_out[link.name] = reason
-                self.recorder.note(f"Left out worker {link.name} at {link.address}: {reason}.")
+                self.leave_out(link, reason)
                 if link.address not in watch.links:
                     watch.close(link)
         if opened and not usable:
@@ -291,7 +294,11 @@ class Call:
                 "They are frozen, or this machine can't reach them directly, which dtrain needs in order to send data."
             )
         watch.links = watch.links | {link.address: link for link in usable}
-        return sorted(usable, key=lambda link: (link.info.queue, not link.info.warm, link.address))
+        return sorted(usable, key=lambda link: (len(link.info.queue), not link.info.warm, link.address))
+
+    def leave_out(self, link: Link, reason: str) -> None:
+        self.recorder.report.workers_left_out[link.name] = reason
+        self.recorder.note(f"Left out worker {link.name} at {link.address}: {reason}.")
 
     def keep_only(self, links: Iterable[Link]) -> None:
         """Let go of workers that have no part in the call, so that their fate no longer matters."""

@@ -21,6 +21,7 @@ from dask.optimization import cull
 from dask.sizeof import sizeof
 from dask.task_spec import DataNode, Task
 
+from dtrain import gpu
 from dtrain.client.call import Call
 from dtrain.data.batch import is_sparse
 from dtrain.data.memory import ARGUMENTS, Parts, Tables, is_pandas
@@ -97,7 +98,7 @@ def _literal(node: Any) -> Any:
 
 
 def _is_table(value: Any) -> bool:
-    return is_pandas(value) or isinstance(value, np.ndarray) or is_sparse(value)
+    return is_pandas(value) or isinstance(value, np.ndarray) or is_sparse(value) or gpu.is_on_device(value)
 
 
 def is_local(value: Any) -> bool:
@@ -196,4 +197,4 @@ def gather(client: distributed.Client, value: Any) -> Any:
         parts = _as_parts(_whole_rows(value)).read()
     else:
         parts = client.get(*_tasks(_whole_rows(value)), direct=True)
-    return np.concatenate([np.asarray(part) for part in parts])
+    return np.concatenate([np.asarray(gpu.on_host(part)) for part in parts])

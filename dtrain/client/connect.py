@@ -1,17 +1,13 @@
-"""A Dask client for a named cluster, or for a private one inside this process."""
+"""A Dask client for a named cluster."""
 
 from __future__ import annotations
 
-import logging
 import os
 import socket
 import time
-import warnings
 from contextlib import ExitStack, suppress
 
-import dask
-from dask.system import CPU_COUNT
-from distributed import Client, LocalCluster, Security
+from distributed import Client, Security
 from distributed.comm import get_address_host_port
 
 from dtrain import credentials
@@ -43,24 +39,24 @@ def remote(
         )
     try:
         if not address.startswith("inproc://"):
-            _knock(address)
+            knock(address, _KNOCK_SECONDS)
         timeout = min(stall_timeout, _CONNECT_SECONDS)
         client = Client(address, timeout=timeout, security=security, set_as_default=False, direct_to_workers=True)
     except (OSError, RuntimeError, TypeError) as error:
         raise ClusterUnavailable(
             f"No scheduler answers at {address} ({error or type(error).__name__}).\n{advice}"
         ) from None
-    stack.callback(_close, client)
+    stack.callback(close, client)
     return client
 
 
-def _knock(address: str) -> None:
+def knock(address: str, seconds: float) -> None:
     """Dask would retry a refused connection for its whole time-out."""
     try:
         host_and_port = get_address_host_port(address)
     except ValueError:
         raise InputError(f"{address!r} isn't a scheduler's address, such as tcp://host:8786.") from None
-    deadline = time.monotonic() + _KNOCK_SECONDS
+    deadline = time.monotonic() + seconds
     while True:
         try:
             return socket.create_connection(host_and_port, _CONNECT_SECONDS / 2).close()
@@ -70,38 +66,6 @@ def _knock(address: str) -> None:
             time.sleep(0.1)
 
 
-def _close(client: Client) -> None:
+def close(client: Client) -> None:
     with suppress(OSError):  # a frozen scheduler never acknowledges
         client.close(timeout=1)
-
-
-def embedded(stack: ExitStack, workers: int) -> Client:
-    """A cluster of threads that listens on no socket, so nobody else can submit work to it.
-
-    The work is done by ranks, which are subprocesses and never import the user's script.
-    """
-    no_pages: dict[str, list[str]] = {"distributed.scheduler.http.routes": [], "distributed.worker.http.routes": []}
-    with dask.config.set(no_pages), warnings.catch_warnings(action="ignore"):
-        cluster = LocalCluster(
-            n_workers=workers,
-            threads_per_worker=max(CPU_COUNT // workers, 1),
-            processes=False,
-            protocol="inproc://",
-            memory_limit=0,  # or Dask would pause the worker over the user's own data
-            dashboard_address="127.0.0.1:0",
-            worker_dashboard_address="127.0.0.1:0",
-            scheduler_kwargs={"dashboard": False},
-            dashboard=False,
-            silence_logs=logging.ERROR,
-        )
-    stack.callback(cluster.close)
-
-    async def stop_listening() -> None:
-        # Dask has no setting for "no HTTP server".
-        for node in [cluster.scheduler, *cluster.workers.values()]:
-            node.http_server.stop()
-
-    cluster.sync(stop_listening)
-    client = Client(cluster.scheduler_address, set_as_default=False)
-    stack.callback(_close, client)
-    return client

@@ -15,6 +15,7 @@ from dtrain.client import memory
 from dtrain.client.call import Call, Cluster
 from dtrain.client.checkpoint import Checkpoint
 from dtrain.client.dataset import Dataset, Placement
+from dtrain.client.devices import able
 from dtrain.client.link import Link
 from dtrain.client.matrices import Matrices, Rows, build
 from dtrain.client.place import Balance, place
@@ -71,6 +72,8 @@ class Fitted:
 
 
 def fit(cluster: Cluster, plan: Plan) -> Fitted:
+    if cluster.on_gpu:
+        plan = replace(plan, recipe=replace(plan.recipe, params={"device": "cuda", **plan.recipe.params}))
     return _Fit(cluster, plan).run()
 
 
@@ -156,7 +159,7 @@ class _Fit:
         if isinstance(data, Dataset) and not self._report.recoveries:
             return data.use(call)
         if links is None:
-            links = call.join_all()
+            links = able(call, call.join_all(), recipe.on_gpu)
             if recipe.alone_because:
                 links = [max(links, key=memory.room_bytes)]
         shares = Balance(links).shares
@@ -269,15 +272,16 @@ class _Fit:
         """How each rank joins the others. The first hosts the tracker, so the scheduler has no part in it."""
         if len(links) == 1:
             return [None]
-        config = recipe.collective
-        host, port = config.tracker_host_ip or links[0].info.host, config.tracker_port or 0
+        config, first = recipe.collective, links[0].info.rank_port
+        host, port = config.tracker_host_ip or links[0].info.host, config.tracker_port or (first and first + 1)
         common = config.get_comm_config(
             call.result(call.run(links[0], [], boost.start_tracker, len(links), host, port))
         )
         routes = {link.name: f"is at {link.info.host}" for link in links}
         routes[links[0].name] += f", with the tracker on port {common['dmlc_tracker_port']}"
         call.at(routes=routes)
-        return [common | {"dmlc_task_id": f"{number:06d}"} for number in range(len(links))]
+        ports = [getattr(config, "worker_port", None) or link.info.rank_port for link in links]
+        return [common | {"dmlc_task_id": f"{n:06d}", "dmlc_worker_port": port} for n, port in enumerate(ports)]
 
 
 def _settings(recipe: Recipe) -> dict[str, Any]:

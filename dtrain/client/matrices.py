@@ -11,6 +11,7 @@ from dask.utils import format_bytes
 from dtrain.client import memory
 from dtrain.client.call import Call
 from dtrain.client.dataset import Placement
+from dtrain.client.devices import able
 from dtrain.client.link import Link
 from dtrain.client.place import onto
 from dtrain.client.recipe import Recipe
@@ -55,7 +56,7 @@ class Matrices:
 
 
 def build(call: Call, recipe: Recipe, schema: Schema, train: Rows, evals: Sequence[Rows]) -> Matrices:
-    links = sorted(call.join(train.placement.names), key=lambda link: link.address)
+    links = sorted(able(call, call.join(train.placement.names), recipe.on_gpu), key=lambda link: link.address)
     if recipe.alone_because:
         call.recorder.note(f"Training on one worker, because {recipe.alone_because} would be wrong or fail on several.")
         links = [max(links, key=memory.room_bytes)]
@@ -70,7 +71,7 @@ def build(call: Call, recipe: Recipe, schema: Schema, train: Rows, evals: Sequen
 
     def key(rows: Rows) -> str:
         form = (
-            (recipe.max_bin, sorted(link.name for link in on_disk))
+            (recipe.max_bin, recipe.on_gpu, sorted(link.name for link in on_disk))
             if rows is train and recipe.binned
             else rows is train
         )
@@ -104,7 +105,7 @@ def build(call: Call, recipe: Recipe, schema: Schema, train: Rows, evals: Sequen
             if name in built[link]:
                 continue
             if rows is train and recipe.binned:
-                options = (cuts, recipe.max_bin, threads, link in on_disk)
+                options = (cuts, recipe.max_bin, threads, link in on_disk, recipe.on_gpu)
                 jobs.append(call.run(link, view.shards, matrix.build_binned, name, view, *options))
             else:
                 roles = rows.placement.profile.roles
@@ -135,15 +136,16 @@ def _plan_memory(
     for link in links:
         eval_rows = sum(rows.count(link) for rows in evals if rows is not train)
         needs[link] = memory.estimate_for(recipe, schema, train.placement.profile, train.count(link), eval_rows)
-    call.recorder.report.workers = [
-        WorkerShare(
-            x.name, x.address, train.placement.rows(x.address), x.info.threads, x.info.budget_bytes, needs[x].peak_bytes
-        )
-        for x in links
-    ]
-    for link in links:
-        if needs[link].least_bytes > memory.room_bytes(link):
-            raise explain.cannot_fit(link.info, train.count(link), needs[link].least_bytes)
+    shares = call.recorder.report.workers = []
+    for link, need in needs.items():
+        info, device = link.info, link.info.gpu if recipe.on_gpu else None
+        sizes = train.placement.rows(link.address), info.threads, info.budget_bytes, need.peak_bytes
+        on_gpu = (device.total_bytes, need.gpu_peak_bytes) if device else (None, None)
+        shares.append(WorkerShare(link.name, link.address, *sizes, *on_gpu))
+        if need.least_bytes > memory.room_bytes(link):
+            raise explain.cannot_fit(info, train.count(link), need.least_bytes)
+        if device and need.gpu_least_bytes > device.total_bytes:
+            raise explain.gpu_full(info, f"can't hold the {format_bytes(need.gpu_least_bytes)} that its rows need")
     call.at(memory_advice=memory.advice(recipe, needs[links[0]]))
     return needs
 

@@ -36,7 +36,7 @@ def estimate_for(recipe: Recipe, schema: Schema, profile: Profile, rows: int, ev
     # A tree seldom has more nodes than a small share of its rows, whatever its depth.
     nodes = min(2**depth, 2 * leaves, profile.rows // 16 + 1, int(params.get("max_cached_hist_node", 1 << 16)))
     outputs = int(params.get("num_class", profile.roles.get("label", 1)))
-    widest = max([recipe.max_bin, *sizes])
+    widest = max([min(recipe.max_bin, profile.rows), *sizes])
     return estimate(Load(rows, features, density, outputs, bins, widest, int(nodes), eval_rows, recipe.binned))
 
 

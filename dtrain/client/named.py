@@ -8,6 +8,8 @@ from dataclasses import replace
 from dtrain.client.call import Call
 from dtrain.client.dataset import Dataset, Placement
 from dtrain.client.link import Link
+from dtrain.client.place import place_everywhere
+from dtrain.client.sources import Input
 from dtrain.errors import InputError, WorkerLost, listing
 from dtrain.messages import Named
 from dtrain.report.records import DatasetInfo
@@ -36,15 +38,13 @@ def describe(call: Call) -> list[DatasetInfo]:
     return sorted(infos, key=lambda info: info.name)
 
 
-def check_free(call: Call, name: str) -> None:
+def publish(call: Call, source: Input, name: str, keep_seconds: float, *, replaces: bool) -> Dataset:
+    """Place data, and hand it to its workers. An older dataset of the name goes only once this one is whole."""
     if not name.strip():
         raise InputError("A dataset's name can't be empty.")
-    if any(len(parts) == next(iter(parts.values())).workers for parts in _find(call, name).values()):
+    if not replaces and any(len(parts) == next(iter(parts.values())).workers for parts in _find(call, name).values()):
         raise InputError(f"There is already a dataset named {name!r}. Drop it first, or pass replace=True (--replace).")
-
-
-def publish(call: Call, placement: Placement, name: str, keep_seconds: float) -> Dataset:
-    """Hand the shards over to their workers. An older dataset of the name goes only once this one is whole."""
+    placement = place_everywhere(call, source)
     older = _find(call, name)
     placement = replace(placement, owners={})
     named, blob = (

@@ -17,6 +17,7 @@ from more_itertools import constrained_batches
 from dtrain.client.call import Call, Cluster
 from dtrain.client.collections import Partitions, scatter
 from dtrain.client.dataset import Dataset, Placement
+from dtrain.client.devices import able
 from dtrain.client.link import Link
 from dtrain.client.place import Balance
 from dtrain.client.sources import Input, WorkerFiles, open_input
@@ -70,10 +71,11 @@ def _joined(parts: Iterable[list[Scores]], model: Model, output: Output, unseen:
 
 def _start(call: Call, model: Model, shards: Mapping[Link, Sequence[str]]) -> None:
     call.keep_only(shards)
-    call.take_turns(shards, capped=not model.on_gpu)
+    on_gpu = set(able(call, list(shards), call.cluster.on_gpu)) if call.cluster.on_gpu else set()
+    call.take_turns(shards, capped=not on_gpu)
     call.enter("predict", 1)
     for link in shards:  # later jobs queue behind this one, so there is no need to wait
-        call.run(link, [], score.load, model, link.info.threads)
+        call.run(link, [], score.load, model, link.info.threads, link in on_gpu)
 
 
 def score_placed(
@@ -109,7 +111,7 @@ def score_placed(
 def _predict_input(call: Call, model: Model, output: Output, features: Any, source: Input, unseen: Counter[str]) -> Any:
     schema = model.schema
     if isinstance(source, Partitions | WorkerFiles):
-        links, blank = call.join_all(), model.blank(output)
+        links, blank = able(call, call.join_all(), call.cluster.on_gpu), model.blank(output)
         _start(call, model, {link: [] for link in links})
         work = Work(call, links, source)
         function = partial(partitions.predict, work.open_source, schema, output, blank)
@@ -145,8 +147,10 @@ def score_stream(
     call: Call, model: Model, outputs: Sequence[Output], source: Source, batches: Iterator[Batch]
 ) -> Iterator[list[Scores]]:
     """Each batch's scores, in order. Batches go straight through the workers to their ranks, and are never stored."""
-    links = call.join_all()
-    links = [link for link in links if link.info.queue == links[0].info.queue]  # don't wait if others are free
+    links = able(call, call.join_all(), call.cluster.on_gpu)
+    links = [
+        link for link in links if len(link.info.queue) == len(links[0].info.queue)
+    ]  # don't wait if others are free
     slow = any(output.kind == "shap" for output in outputs)  # so even one batch is worth sharing out
     if source.shape is not None:
         links = links[: max(source.shape[0] // (_SHAP_ROWS if slow else FIRST_ROWS), 1)]

@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 from dask.task_spec import Alias
 
+from dtrain import gpu
 from dtrain.data.batch import Array
 from dtrain.data.output import Output
 from dtrain.data.schema import Schema
@@ -51,7 +52,7 @@ def collection(
 ) -> Any:
     """As in xgboost.dask: one column for a frame is a series with its index, and all else is an array."""
     is_frame = isinstance(like, dd.DataFrame | dd.Series)
-    meta = output.present(blank, schema, dd.utils.make_meta(like).index if is_frame else None)
+    meta = output.present(blank, schema, gpu.on_host(dd.utils.make_meta(like)).index if is_frame else None)
     graph: dict[Any, Any] = {future.key: future for future in futures}
     if isinstance(meta, pd.Series):
         divisions = like.divisions if len(futures) == like.npartitions else (None,) * (len(futures) + 1)

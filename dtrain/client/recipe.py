@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import xgboost
 
+from dtrain import gpu
 from dtrain.data.profile import Profile
 from dtrain.data.schema import Schema, Task
 from dtrain.errors import InputError
@@ -83,6 +84,7 @@ class Recipe:
                 'XGBoost no longer has tree_method="gpu_hist", gpu_id or predictor. '
                 'Use tree_method="hist" with device="cuda".'
             )
+        gpu.wanted(params.get("device"))
         if not all(isinstance(callback, xgboost.callback.TrainingCallback) for callback in self.callbacks):
             raise InputError("Each of callbacks must be an xgboost.callback.TrainingCallback.")
         try:
@@ -105,7 +107,7 @@ class Recipe:
 
     @property
     def on_gpu(self) -> bool:
-        return bool(self.params.get("device", "cpu") != "cpu")
+        return gpu.wanted(self.params.get("device"))
 
     @property
     def binned(self) -> bool:

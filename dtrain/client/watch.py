@@ -130,6 +130,8 @@ class Watch:
         for link in self.links.values():
             if (sample := link.watched.sample) is not None:
                 rss[f"worker {link.name}"], rss[f"rank {link.name}"] = (sample.worker_rss_bytes, sample.rank_rss_bytes)
+                if sample.gpu_bytes is not None:
+                    rss[f"gpu {link.name}"] = sample.gpu_bytes
         self._recorder.sample(rss)
         return rss
 

@@ -16,10 +16,12 @@ from typing import Self
 import psutil
 
 from dtrain import credentials
-from dtrain.atomic import replacing
-from dtrain.errors import ClusterUnavailable
+from dtrain.atomic import check_writable, replacing
+from dtrain.errors import ClusterUnavailable, InputError
 from dtrain.orphans import die_with_parent
 
+DASK_WORKER = (sys.executable, "-m", "distributed.cli.dask_worker")
+CUDA_WORKER = (sys.executable, "-m", "dask_cuda.cli")
 _START_SECONDS, _STOP_SECONDS = 60, 5
 # Dask always opens an HTTP port, which TLS doesn't guard. It is put on loopback, with nothing to serve.
 _NO_PAGES = {f"DASK_DISTRIBUTED__{role}__HTTP__ROUTES": "[]" for role in ("SCHEDULER", "WORKER")}
@@ -47,16 +49,13 @@ class Launcher:
                     found[name] = process
         return found
 
-    def start_scheduler(
-        self, host: str = "127.0.0.1", port: int = 0, *, tls: bool = True, prefix: Sequence[str] = ()
-    ) -> None:
-        self.folder.mkdir(mode=0o700, exist_ok=True)
-        self.folder.chmod(0o700)
+    def start_scheduler(self, host: str = "127.0.0.1", port: int = 0, *, tls: bool = True) -> None:
+        self._make_folder()
         self.scheduler_file.unlink(missing_ok=True)
         if tls:
             credentials.generate(self.folder)
         arguments = ["--host", host, "--port", str(port), *self._common(tls)]
-        self._spawn("scheduler", [*prefix, sys.executable, "-m", "distributed.cli.dask_scheduler", *arguments], {})
+        self._spawn("scheduler", [sys.executable, "-m", "distributed.cli.dask_scheduler", *arguments], {})
 
         def announced() -> bool:
             with suppress(ClusterUnavailable):
@@ -70,14 +69,21 @@ class Launcher:
         name: str,
         arguments: Sequence[str],
         environment: Mapping[str, str] | None = None,
-        command: Sequence[str] = (sys.executable, "-m", "distributed.cli.dask_worker"),
+        command: Sequence[str] = DASK_WORKER,
     ) -> psutil.Process:
         address = credentials.read_address(self.scheduler_file)
-        self.folder.mkdir(mode=0o700, exist_ok=True)
+        self._make_folder()
         common = self._common(address.startswith("tls://"))
         return self._spawn(
             name, [*command, "--name", name, "--death-timeout", "60", *common, *arguments], environment or {}
         )
+
+    def _make_folder(self) -> None:
+        check_writable(self.scheduler_file)
+        self.folder.mkdir(mode=0o700, exist_ok=True)
+        if self.folder.stat().st_uid != os.getuid():
+            raise InputError(f"{self.folder} belongs to another user, who could then run code on the cluster.")
+        self.folder.chmod(0o700)
 
     def _common(self, tls: bool) -> list[str]:
         certificate, key = str(self.folder / credentials.CERTIFICATE), str(self.folder / credentials.KEY)

@@ -5,16 +5,19 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from dtrain import gpu
 from dtrain.data.batch import Batch, Column, batch_rows, is_sparse, join
 from dtrain.data.encode import Encoder, Origin, role_column
 from dtrain.data.schema import positions
 from dtrain.errors import InputError
 
+_DEVICE_ROWS = 1 << 18  # copied from a GPU at a time
 ARGUMENTS = {
     "label": "y",
     "weight": "sample_weight",
@@ -47,6 +50,8 @@ class Tables:
             for role, value in roles.items()
             if role not in self._named
         }
+        if gpu.is_on_device(features) and features.shape[0] > _DEVICE_ROWS:
+            features = Parts(partial(_pieces_of, features))
         self._features = features if isinstance(features, Parts) else _table(features)
         if isinstance(self._features, Parts):
             return
@@ -149,7 +154,7 @@ def _misaligned(name: str, role: str) -> InputError:
 
 def _table(features: Any) -> Any:
     """Reduce a table to a pandas frame, an Arrow table, a NumPy array or a CSR matrix, or parts of those."""
-    if is_pandas(features):
+    if is_pandas(features := gpu.on_host(features)):
         return features.to_frame() if features.ndim == 1 else features
     if is_sparse(features):
         return features.tocsr()
@@ -170,6 +175,10 @@ def _table(features: Any) -> Any:
     return array
 
 
+def _pieces_of(table: Any) -> Iterator[Any]:
+    return (_slice(table, at, at + _DEVICE_ROWS) for at in range(0, table.shape[0], _DEVICE_ROWS))
+
+
 def _once(reader: pa.RecordBatchReader) -> Callable[[], Iterable[Any]]:
     readers = [reader]
 
@@ -182,7 +191,7 @@ def _once(reader: pa.RecordBatchReader) -> Callable[[], Iterable[Any]]:
 
 
 def _column(values: Any, role: str) -> Any:
-    if is_pandas(values) or isinstance(values, pa.Array | pa.ChunkedArray):
+    if is_pandas(values := gpu.on_host(values)) or isinstance(values, pa.Array | pa.ChunkedArray):
         return values
     if hasattr(values, "to_arrow") and len(values.shape) == 1:  # a Polars series
         return values.to_arrow()
@@ -196,7 +205,7 @@ def _column(values: Any, role: str) -> Any:
 
 
 def _slice(rows: Any, start: int, stop: int) -> Any:
-    return rows.iloc[start:stop] if is_pandas(rows) else rows[start:stop]
+    return getattr(rows, "iloc", rows)[start:stop]
 
 
 def _names(table: Any) -> list[str] | None:

@@ -1,10 +1,12 @@
 """How much memory a rank will need. `benchmarks/estimate.py` checks these figures against real peaks."""
 
+import math
 from dataclasses import dataclass
 
 _MIB = 1 << 20
 RANK_BYTES = 80 * _MIB  # Python, NumPy, Arrow and XGBoost, at the least
 _WORKING_BYTES = 60 * _MIB  # the rest of those, and the batch in hand
+_CUDA_BYTES = 600 * _MIB  # a context and NCCL's buffers: a guess, which never leads to a refusal
 _HISTOGRAM_BYTES_A_BIN = 16
 
 
@@ -26,10 +28,11 @@ class Load:
 @dataclass(frozen=True)
 class Estimate:
     least_bytes: int  # what the fit certainly needs, even with its matrix on disk
-    on_disk_bytes: int  # the likely peak with the matrix on disk
     peak_bytes: int  # the likely peak with it in memory
     matrix_bytes: int
     histogram_bytes: int
+    gpu_least_bytes: int  # if the fit is on a GPU: the packed bins, and what each row certainly needs
+    gpu_peak_bytes: int
 
 
 def estimate(load: Load) -> Estimate:
@@ -46,4 +49,6 @@ def estimate(load: Load) -> Estimate:
     likely += load.eval_rows * (24 + 12 * load.outputs)
     histograms = int(load.nodes * load.bins * _HISTOGRAM_BYTES_A_BIN)
     rest = int(RANK_BYTES + _WORKING_BYTES + likely + histograms)
-    return Estimate(int(RANK_BYTES + certain), rest, rest + int(matrix), int(matrix), histograms)
+    packed = cells * math.log2(load.widest_bins + 1) / 8 if load.binned else 0
+    on_gpu = int(packed + 12 * load.rows * load.outputs), int(_CUDA_BYTES + 1.25 * packed + likely + histograms)
+    return Estimate(int(RANK_BYTES + certain), rest + int(matrix), int(matrix), histograms, *on_gpu)

@@ -19,7 +19,7 @@ from dtrain.errors import (
     WorkerLost,
 )
 from dtrain.guard.leak import Trend, steady_growth
-from dtrain.messages import Failure, Sample, WorkerInfo
+from dtrain.messages import Failure, Sample, Unanswered, WorkerInfo
 
 _RELEASED = "The call was stopped and what it held was released."
 _MORE_MEMORY = "Add workers, give them more memory, or raise --memory (Limits.memory)."
@@ -70,6 +70,9 @@ def failure(name: str, what: Failure, info: WorkerInfo | None, sample: Sample | 
                 f"(last seen: rank {size(sample.rank_rss_bytes)}, worker {size(sample.worker_rss_bytes)}).\n"
                 f"{moment.memory_advice}{_MORE_MEMORY}\n{_RELEASED} The worker is still up."
             )
+        case "gpu":
+            assert info is not None
+            return gpu_full(info, f"ran out of memory {moment} ({what.text})", f"\n{_RELEASED}")
         case "peer":
             error = TrainingFailed(
                 f"Worker {name} couldn't talk to its peers {moment}: {what.text}\n{_routes(moment)}{_RELEASED}"
@@ -96,6 +99,14 @@ def disk_full(info: WorkerInfo, what: str) -> OutOfMemory:
     return OutOfMemory(
         f"The scratch directory of worker {info.name}, {info.scratch}, {what}.\n"
         "Free some space there, add workers, or start them with --local-directory on a larger disk."
+    )
+
+
+def gpu_full(info: WorkerInfo, what: str, ending: str = "") -> OutOfMemory:
+    total = f", which has {size(info.gpu.total_bytes)}," if info.gpu else ""
+    return OutOfMemory(
+        f"The GPU of worker {info.name}{total} {what}.\n"
+        f"Add GPUs, lower max_bin or max_depth, or free what other processes hold on it.{ending}"
     )
 
 
@@ -172,6 +183,15 @@ def stalled(names: Sequence[str], what: str, seconds: float, moment: Moment) -> 
     return FitStalled(
         f"Worker {names[0]} stalled for over {seconds:g} s {moment}: it {what}.{others}\n{_RELEASED} "
         "If such pauses are normal here, raise --stall-timeout (Limits.stall_timeout)."
+    )
+
+
+def blocked(name: str, peer: Unanswered, hosts: Mapping[str, str], moment: Moment) -> FitStalled:
+    others = [other for other, host in hosts.items() if host == peer.host and other != name]
+    return FitStalled(
+        f"The rank on worker {name} ({hosts[name]}) gets no answer from {peer.host} port {peer.port} "
+        f"({_workers(others) if others else 'its peer'}) {moment}, though this client reaches both.\n"
+        f"Ranks connect straight to each other. Open the firewall between them; dtrain doctor checks it. {_RELEASED}"
     )
 
 

@@ -16,6 +16,7 @@ SCHEDULER_SHARE = 0.8
 _GRACE_SECONDS = {"lost": 0.4, "peer": 1.0}
 _GENERAL_STALL_GRACE_SECONDS = 0.6
 _BUSY_CALLBACK_FACTOR = 10
+_CONNECT_SECONDS = 5
 
 
 @dataclass
@@ -102,6 +103,11 @@ def _stall(seen: Observation, limit: float) -> DtrainError | None:
     for pulse in stuck.values():
         moment = seen.moment.in_round(pulse.round)
         return explain.stalled(list(stuck), f"is stuck in {pulse.user_code}", limit, moment)
+    # A link that was working gets nearly the whole limit to come back; one that never opened is a firewall.
+    for name, job in jobs.items() if all(seen.now - w.heard_at < 1 for w in seen.workers) else ():
+        if (peer := job.unanswered) and job.idle_seconds > min(limit - 1, limit if peer.was_open else _CONNECT_SECONDS):
+            hosts = {w.name: w.info.host for w in seen.workers if w.info}
+            return explain.blocked(name, peer, hosts, seen.moment.in_round(job.pulse.round))
     quiet = [seen.now - seen.moved_at, *(job.idle_seconds for job in jobs.values())]
     quiet += [sample.idle_seconds for sample in samples.values() if seen.runs_tasks]
     if not seen.waiting and min(quiet) > limit + _GENERAL_STALL_GRACE_SECONDS:

@@ -16,6 +16,7 @@ import xgboost
 from xgboost import collective
 from xgboost.callback import EarlyStopping, TrainingCallback
 
+from dtrain import gpu
 from dtrain.data.batch import Array
 from dtrain.messages import Failure
 from dtrain.rank import metrics
@@ -45,6 +46,10 @@ class Boosting:
     base: xgboost.Booster | None = None  # a model to add trees to
     resume: Progress | None = None
     lockstep: bool = False  # wait after each round for the client's word
+
+    @property
+    def on_gpu(self) -> bool:
+        return gpu.wanted(self.params.get("device"))
 
 
 @dataclass(frozen=True)
@@ -84,15 +89,16 @@ def boost(rank: Rank, job: Boosting, view: View, threads: int, group: Mapping[st
     train.set_info(feature_weights=np.empty(0) if job.feature_weights is None else job.feature_weights)
     own_margin = train.get_base_margin()
     evals = [rank.matrices[key].matrix for key in job.evals]
-    params = {**job.params, "nthread": threads}
+    params = {**job.params, "nthread": threads, **(gpu.PARAMS if job.on_gpu else {"device": "cpu"})}
     if job.base is not None and isinstance(train, xgboost.QuantileDMatrix):
         params |= {"tree_method": "hist", "max_bin": params.get("max_bin", 256)}  # not the base model's
         _correct_margins(rank, job.base, view, train, threads)
     rounds = _Rounds(rank, job, evals, view)
     start = pickle.loads(job.resume.booster) if job.resume else job.base
     # Left open if anything raises: closing it would wait for peers, and break their allreduce.
-    communicator = None if group is None else collective.CommunicatorContext(**group)
-    if communicator is not None:
+    communicator = None
+    if group is not None:  # `coll_cfg.worker_port` may be a function, to be called here
+        communicator = collective.CommunicatorContext(**{k: v() if callable(v) else v for k, v in group.items()})
         with redirect_stdout(io.StringIO()):  # it announces each rank
             communicator.__enter__()
     leads = collective.get_rank() == 0
@@ -165,6 +171,9 @@ class _Rounds(TrainingCallback):
 
     def progress(self, booster: xgboost.Booster) -> Progress:
         history = {name: {metric: list(log) for metric, log in logs.items()} for name, logs in self._history.items()}
+        if self._job.on_gpu:  # the client may have no GPU
+            booster = booster.copy()
+            booster.set_param({"device": "cpu"})
         return Progress(self.done, pickle.dumps(booster), history)
 
     def before_training(self, model: Any) -> Any:

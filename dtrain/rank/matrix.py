@@ -12,6 +12,7 @@ import pyarrow as pa
 import xgboost
 from scipy import sparse
 
+from dtrain import gpu
 from dtrain.data import bins
 from dtrain.data.batch import Array, Matrix, is_sparse, stack
 from dtrain.data.schema import Schema
@@ -57,12 +58,14 @@ def summarise(rank: Rank, view: View, steps: Array, max_bin: int) -> bins.Summar
     return bins.Summary.merge(parts, max_bin)
 
 
-def build_binned(rank: Rank, key: str, view: View, cuts: Matrix, max_bin: int, threads: int, on_disk: bool) -> None:
+def build_binned(
+    rank: Rank, key: str, view: View, cuts: Matrix, max_bin: int, threads: int, on_disk: bool, on_gpu: bool
+) -> None:
     """Bin the rows against the common cuts. No communicator is open, so no rank waits for another."""
     schema = view.schema
     common: dict[str, Any] = {"max_bin": max_bin, "nthread": threads, "enable_categorical": True}
     reference = xgboost.QuantileDMatrix(cuts, feature_types=schema.xgboost_types, **common)
-    feeder = _Feeder(lambda: rank.blocks(view), schema, rank.cache_prefix(key) if on_disk else None)
+    feeder = _Feeder(lambda: rank.blocks(view), schema, rank.cache_prefix(key) if on_disk else None, on_gpu)
     matrix = (xgboost.ExtMemQuantileDMatrix if on_disk else xgboost.QuantileDMatrix)(feeder, ref=reference, **common)
     _full_indices.cache_clear()
     _keep(rank, key, view, matrix, feeder.take_roles())
@@ -112,12 +115,14 @@ def _joined(parts: Iterable[Mapping[str, Array]]) -> dict[str, Array]:
 class _Feeder(xgboost.DataIter):
     """XGBoost goes through the blocks three times. Labels and the like are noted in the first."""
 
-    def __init__(self, blocks: Callable[[], Iterator[Block]], schema: Schema, cache_prefix: str | None) -> None:
+    def __init__(
+        self, blocks: Callable[[], Iterator[Block]], schema: Schema, cache_prefix: str | None, on_gpu: bool
+    ) -> None:
         super().__init__(cache_prefix, release_data=True, on_host=False)
         self._blocks, self._schema, self._types = blocks, schema, schema.xgboost_types
         self._pass: Iterator[Block] | None = None
         self._roles: list[dict[str, Array]] = []
-        self._noting = True
+        self._noting, self._on_gpu = True, on_gpu
 
     def reset(self) -> None:
         self._pass = None
@@ -132,8 +137,13 @@ class _Feeder(xgboost.DataIter):
         if self._noting:
             # Copies, or each would keep its whole batch in memory.
             self._roles.append({role: column.copy() for role, column in block.roles.items()})
+        # What CuPy can't hold (names of categories, sparse rows) is binned here, and XGBoost moves the bins.
         x = block.x
-        input_data(data=_named(x, self._schema) if self._schema.categories else _by_row(x), feature_types=self._types)
+        if self._schema.categories:
+            x = _named(x, self._schema)
+        elif not is_sparse(x):
+            x = gpu.to_device(x) if self._on_gpu else _by_row(x)
+        input_data(data=x, feature_types=self._types)
         return True
 
     def take_roles(self) -> dict[str, Array]:
@@ -143,8 +153,6 @@ class _Feeder(xgboost.DataIter):
 
 def _by_row(x: Matrix) -> Matrix:
     """XGBoost bins a full CSR matrix a third quicker than an array, and a sixth quicker than Arrow's columns."""
-    if is_sparse(x):
-        return x
     return sparse.csr_matrix((x.ravel("C"), *_full_indices(*x.shape)), shape=x.shape)
 
 

@@ -14,9 +14,10 @@ from typing import Any
 import numpy as np
 import xgboost
 
+from dtrain import gpu
 from dtrain.atomic import replacing
 from dtrain.data import prepare
-from dtrain.data.batch import Array, Batch, Matrix
+from dtrain.data.batch import Array, Batch, Matrix, is_sparse
 from dtrain.data.output import Output, Scores
 from dtrain.data.schema import Categories, Schema, Task, positional_names
 from dtrain.errors import InputError
@@ -29,6 +30,7 @@ _ESTIMATOR_TYPES = {"classify": "classifier", "regress": "regressor", "rank": "r
 class Model:
     booster: xgboost.Booster
     schema: Schema
+    on_gpu: bool = False  # only ever in a rank
 
     @classmethod
     def trained(cls, booster: xgboost.Booster, schema: Schema) -> Model:
@@ -103,10 +105,6 @@ class Model:
         return str(self._learner["objective"]["name"])
 
     @property
-    def on_gpu(self) -> bool:
-        return bool(self._learner["generic_param"]["device"] != "cpu")
-
-    @property
     def _is_linear(self) -> bool:
         return bool(self._learner["gradient_booster"]["name"] == "gblinear")
 
@@ -146,7 +144,9 @@ class Model:
             scores = self.booster.predict(matrix, **options)
         else:
             options["predict_type"] = "margin" if raw else "value"
-            scores = self.booster.inplace_predict(x, base_margin=margin, **options)
+            if self.on_gpu and not is_sparse(x):
+                x, margin = gpu.to_device(x), None if margin is None else gpu.to_device(margin)
+            scores = gpu.on_host(self.booster.inplace_predict(x, base_margin=margin, **options))
         if not classify:
             return scores
         if raw:

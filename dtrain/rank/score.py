@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from dtrain import gpu
 from dtrain.data.batch import Batch, Rows
 from dtrain.data.output import Output, Scores
 from dtrain.data.split import Fold
@@ -15,9 +17,9 @@ from dtrain.rank.model import Model
 from dtrain.rank.state import Rank, held_rows
 
 
-def load(rank: Rank, model: Model, threads: int) -> None:
-    model.booster.set_param({"nthread": threads})
-    rank.model = model
+def load(rank: Rank, model: Model, threads: int, on_gpu: bool) -> None:
+    model.booster.set_param({"nthread": threads, **(gpu.PARAMS if on_gpu else {"device": "cpu"})})
+    rank.model = replace(model, on_gpu=on_gpu)
 
 
 def score(rank: Rank, batch: Batch, outputs: Sequence[Output]) -> list[Scores]:

@@ -42,6 +42,7 @@ def charts(report: Report) -> dict[str, list[Chart]]:
     if fits and fits[-1].memory:
         found["Memory"] = [partial(_worker_memory, fits[-1])] * bool(_workers(fits[-1]))
         found["Memory"] += [partial(_other_memory, fits[-1])]
+        found["Memory"] += [partial(_gpu_memory, fits[-1])] * any(each.gpu_budget_bytes for each in fits[-1].workers)
     metrics = dict.fromkeys(
         name for fit in fits for done in fit.rounds[:1] for scores in done.metrics.values() for name in scores
     )
@@ -109,6 +110,12 @@ def _other_memory(report: FitReport, axes: Axes) -> None:
     _frame_memory(report, axes, "Scheduler and client", {report.scheduler_budget_bytes or 0} - {0})
 
 
+def _gpu_memory(report: FitReport, axes: Axes) -> None:
+    for name in _workers(report)[:_MOST_WORKERS]:
+        axes.plot(*_series(report, f"gpu {name}"), label=f"gpu {name}")
+    _frame_memory(report, axes, "GPUs", {each.gpu_budget_bytes or 0 for each in report.workers} - {0})
+
+
 def _frame_memory(report: FitReport, axes: Axes, title: str, budgets: set[int]) -> None:
     """A limit far above the curves would flatten them, so it is only named."""
     top = axes.get_ylim()[1]
@@ -122,7 +129,7 @@ def _frame_memory(report: FitReport, axes: Axes, title: str, budgets: set[int]) 
     for at, error in faults:
         axes.axvline(at, color=_FAULT, linewidth=1)
         axes.text(at, 0.03, error, color=_FAULT, rotation=90, ha="right", transform=axes.get_xaxis_transform())
-    axes.set(title=title, xlabel="seconds", ylabel="RSS, MiB", ylim=(0, 1.08 * top))
+    axes.set(title=title, xlabel="seconds", ylabel="MiB", ylim=(0, 1.08 * top))
 
 
 def _learning(fits: Sequence[FitReport], metric: str, axes: Axes) -> None:

@@ -36,6 +36,11 @@ class Display:
         pass
 
 
+class Silent(Display):
+    def note(self, text: str) -> None:
+        pass
+
+
 class Recorder:
     def __init__(self, display: Display) -> None:
         self.report = FitReport()

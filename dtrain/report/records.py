@@ -1,4 +1,7 @@
-"""What a fit records. Processes are named "client", "scheduler", "worker NAME" and "rank NAME"."""
+"""What a fit records. Processes are named "client", "scheduler", "worker NAME" and "rank NAME".
+
+The memory in use on a worker's GPU stands among them as "gpu NAME".
+"""
 
 from __future__ import annotations
 
@@ -41,6 +44,8 @@ class WorkerShare:
     threads: int
     budget_bytes: int
     estimate_bytes: int  # of its rank's peak
+    gpu_budget_bytes: int | None = None
+    gpu_estimate_bytes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -198,6 +203,31 @@ class DatasetInfo:
     whole: bool  # False: a worker that held a part of it is gone
     idle_seconds: float
     expires_in_seconds: float
+
+
+@dataclass(frozen=True)
+class ProcessStatus:
+    process: str
+    address: str
+    state: str
+    rss_bytes: int | None = None
+    rank_rss_bytes: int | None = None
+    budget_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class CallStatus:
+    client: str
+    state: str
+    seconds: float
+    round: int | None
+
+
+@dataclass(frozen=True)
+class ClusterStatus:
+    processes: list[ProcessStatus]
+    calls: list[CallStatus]  # fits and predictions, the oldest first
+    datasets: list[DatasetInfo]
 
 
 def jsonable(value: Any) -> Any:

@@ -10,11 +10,13 @@ from dask.utils import format_bytes, format_time
 
 from dtrain.errors import listing
 from dtrain.report.records import (
+    CallStatus,
     CrossValidationReport,
     DatasetInfo,
     FitReport,
     Growth,
     Iteration,
+    ProcessStatus,
     Report,
     Round,
     SoakReport,
@@ -108,6 +110,26 @@ def growth(processes: Sequence[Growth]) -> Table:
 def folds(scores: Mapping[str, Sequence[float]]) -> Table:
     rows = enumerate(zip(*scores.values(), strict=True))
     return [["Fold", *scores]] + [[str(number), *(f"{value:.5g}" for value in values)] for number, values in rows]
+
+
+def processes(found: Sequence[ProcessStatus]) -> Table:
+    rows = [["Process", "Address", "State", "Memory", "Its rank", "Limit", "Used"]]
+    for each in found:
+        sizes = [each.rss_bytes, each.rank_rss_bytes, each.budget_bytes]
+        used = (
+            f"{((each.rss_bytes or 0) + (each.rank_rss_bytes or 0)) / each.budget_bytes:.0%}"
+            if each.budget_bytes
+            else ""
+        )
+        rows.append([each.process, each.address, each.state, *(format_bytes(n) if n else "" for n in sizes), used])
+    return rows
+
+
+def calls(found: Sequence[CallStatus]) -> Table:
+    return [["Client", "State", "For", "Round"]] + [
+        [each.client, each.state, format_time(each.seconds), "" if each.round is None else str(each.round)]
+        for each in found
+    ]
 
 
 def datasets(infos: Sequence[DatasetInfo]) -> Table:

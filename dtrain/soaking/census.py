@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from dtrain import gpu
 from dtrain.client.call import Cluster
 from dtrain.errors import ClusterUnavailable
 from dtrain.report.records import Usage
@@ -36,6 +37,10 @@ def _probes() -> tuple[Callable[..., Any], ...]:
 _usage, _state = _probes()
 
 
+def _gpu_bytes() -> int | None:
+    return next((device.used_bytes() for device in gpu.visible()), None)
+
+
 class Census:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
@@ -64,4 +69,6 @@ class Census:
                 f"{kind} {names[address]}": each
                 for kind, each in zip(("worker", "rank"), answers[address], strict=False)
             }
+        for address, used in self._ask(client.run, _gpu_bytes, workers=list(names), on_error="ignore").items():
+            found |= {} if used is None else {f"gpu {names[address]}": (0, used, 0, 0)}
         return {process: Usage(*usage) for process, usage in found.items()}

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import psutil
 
-from dtrain.cluster.launch import Launcher
+from dtrain.cluster.hosts import Workers
+from dtrain.cluster.launch import CUDA_WORKER, DASK_WORKER, Launcher
 
 _SIGNALS = {
     "kill": signal.SIGKILL,
@@ -27,10 +28,13 @@ _CLIENT_FAULTS = ["kill client", "interrupt client"]
 class OwnCluster:
     """Real processes on loopback, with TLS."""
 
-    def __init__(self, folder: Path, workers: int) -> None:
+    def __init__(self, folder: Path, workers: int | None, on_gpu: bool) -> None:
         self.launcher = Launcher(folder / "scheduler.json")
-        self.names = [f"soak-{number}" for number in range(workers)]
-        self._folder = folder
+        settings = Workers(workers or (None if on_gpu else 2), 1, scratch=str(folder), gpus=on_gpu).settings()
+        self._settings = {f"soak-{number}": each for number, each in enumerate(settings)}
+        # Without a nanny, a worker that is killed stays down until `heal`.
+        self._command = CUDA_WORKER if on_gpu else (*DASK_WORKER, "--no-nanny")
+        self.names = list(self._settings)
         self._random = random.Random(0)
 
     def heal(self, registered: Callable[[], set[str]]) -> None:
@@ -39,10 +43,8 @@ class OwnCluster:
         # A worker that was asked to stop may have left the scheduler without yet having exited.
         launcher.stop(list(set(self.names) - registered()), gently=False)
         launcher.wait_for(lambda: registered() <= launcher.running.keys(), ["scheduler"])
-        memory = str(psutil.virtual_memory().total // (len(self.names) + 1))
         for name in set(self.names) - launcher.running.keys():
-            options = ["--host", "127.0.0.1", "--nthreads", "1", "--no-nanny", "--memory-limit", memory]
-            launcher.start_worker(name, [*options, "--local-directory", str(self._folder)])
+            launcher.start_worker(name, *self._settings[name], self._command)
         launcher.wait_for(lambda: registered() >= set(self.names), self.names)
 
     @contextmanager
@@ -56,7 +58,7 @@ class OwnCluster:
         def strike() -> None:
             with suppress(psutil.Error, IndexError):
                 process = client() if client and victim == "client" else self.launcher.running[name]
-                process = process.children()[0] if victim == "rank" else process
+                process = _ranks(process)[0] if victim == "rank" else process
                 process.send_signal(_SIGNALS[action])
                 hit.append(process)
                 sent.append(what if victim == "client" else f"{what} {name}")
@@ -73,3 +75,7 @@ class OwnCluster:
                     process.resume()
             if hit and victim == "worker" and action != "freeze":
                 self.launcher.stop([name], gently=False)
+
+
+def _ranks(worker: psutil.Process) -> list[psutil.Process]:
+    return [child for child in worker.children(recursive=True) if "dtrain.rank" in child.cmdline()]

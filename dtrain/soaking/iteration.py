@@ -18,7 +18,7 @@ from dtrain.data.encode import Encoder
 from dtrain.data.output import Output
 from dtrain.data.schema import Task
 from dtrain.errors import InputError, LeakDetected
-from dtrain.report.recorder import Display
+from dtrain.report.recorder import Silent
 from dtrain.trainer import Trainer
 
 _CHECKED_ROWS = 1000
@@ -30,11 +30,6 @@ class Outcome:
     metric_name: str
     metric: float
     scores: Array  # of rows from all over the data, to compare between iterations
-
-
-class _Quiet(Display):
-    def note(self, text: str) -> None:
-        pass
 
 
 @dataclass(frozen=True)
@@ -54,8 +49,8 @@ class Workload:
         return Outcome(time.perf_counter() - began, name, log[-1], scores[:: len(scores) // _CHECKED_ROWS + 1].copy())
 
     def _dtrain(self, trainer: Trainer) -> tuple[Any, Array]:
-        with trainer.place_roles(self.features, self.roles, _Quiet()) as data:
-            fitted = fit(trainer.cluster, Plan(Recipe.of(self.task, self.params), data, [data], display=_Quiet()))
+        with trainer.place_roles(self.features, self.roles, Silent()) as data:
+            fitted = fit(trainer.cluster, Plan(Recipe.of(self.task, self.params), data, [data], display=Silent()))
             scores = predict(trainer.cluster, fitted.model, Output("margin"), data)
         if fitted.report.residue:
             raise LeakDetected(f"A fit left {fitted.report.residue} on the cluster.")

@@ -17,6 +17,7 @@ import numpy as np
 import psutil
 from distributed import Client
 
+from dtrain import gpu
 from dtrain.data.schema import Task
 from dtrain.errors import DtrainError, InputError, LeakDetected, TrainingFailed
 from dtrain.guard import endurance
@@ -97,7 +98,8 @@ class _Runner:
         self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="dtrain-soak-")))
         self._fork, self._chaos, self._report = fork, chaos, report
         connection = dict(workload.connection)
-        self._own = OwnCluster(self._folder, connection.get("workers") or 2) if own else None
+        on_gpu = gpu.wanted(connection.get("device"))
+        self._own = OwnCluster(self._folder, connection.get("workers"), on_gpu) if own else None
         if self._own is not None:
             stack.enter_context(self._own.launcher).start_scheduler()
             connection |= {"scheduler_file": self._own.launcher.scheduler_file, "workers": None}

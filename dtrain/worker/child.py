@@ -15,10 +15,11 @@ from typing import Any
 import numpy as np
 import psutil
 
-from dtrain import scratch
+from dtrain import gpu, scratch
 from dtrain.activity import Activity, Clock
 from dtrain.messages import Event, Failure, Job, Order, Pulse, Reply, Tidy
 from dtrain.wire import LENGTH, Blob, pack, unpack
+from dtrain.worker import sockets
 
 logger = logging.getLogger("dtrain.rank")
 
@@ -54,6 +55,7 @@ class Child:
             self._popen = subprocess.Popen(  # not multiprocessing: Dask's workers are daemonic
                 [sys.executable, "-P", "-m", "dtrain.rank", *map(str, [self._cache, os.getpid(), *inherited])],
                 env={
+                    **gpu.RANK_ENVIRONMENT,
                     **os.environ,
                     **_ENVIRONMENT,
                     "OMP_NUM_THREADS": str(threads),
@@ -147,7 +149,9 @@ class Child:
             runnable = self._process.status() == psutil.STATUS_RUNNING
             self._activity.note(now, sum(self._process.cpu_times()[:2]), runnable=runnable)
         unresponsive = self.stopped or now - self._pulse_at > _SILENT_SECONDS
-        return Job(now - self._activity.worked_at, unresponsive, self._pulse)
+        idle_seconds = now - self._activity.worked_at
+        blocked = sockets.unanswered(self._process) if idle_seconds > 1 else None
+        return Job(idle_seconds, unresponsive, self._pulse, blocked)
 
     def kill(self) -> None:
         """End the rank and whatever its callbacks started. Nobody is told."""

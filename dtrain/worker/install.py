@@ -22,8 +22,8 @@ def install(dask_worker: Worker) -> dict[str, str]:
     if hooks.resident(dask_worker) is None:
         supervisor = Supervisor(dask_worker)
 
-        async def serve(comm: Comm, call: str, lease_seconds: float, memory: int | None) -> None:
-            supervisor.sessions[call] = session = Session(supervisor, comm, lease_seconds, memory)
+        async def serve(comm: Comm, call: str, client: str, lease_seconds: float, memory: int | None) -> None:
+            supervisor.sessions[call] = session = Session(supervisor, comm, client, lease_seconds, memory)
             supervisor.wake()
             try:
                 await session.serve()

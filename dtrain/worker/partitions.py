@@ -7,10 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from dtrain import gpu
 from dtrain.data.batch import Array, rebatch
 from dtrain.data.encode import Encoder, Source
 from dtrain.data.files import Files, FileSource
-from dtrain.data.memory import Tables, is_pandas
+from dtrain.data.memory import Tables
 from dtrain.data.output import Output, Scores
 from dtrain.data.paths import File
 from dtrain.data.profile import Profile
@@ -65,5 +66,6 @@ def predict(
         job = pack(("dtrain.rank.score:score", (batch, [output])))
         scored += unpack(session.from_task(session.run(job, [])))
     scores = Scores.joined(scored)
-    result = output.present(scores.values, schema, next((p.index for p in parts[1:2] if is_pandas(p)), None))
+    index = next((gpu.on_host(part.index) for part in parts[1:2] if hasattr(part, "iloc")), None)
+    result = output.present(scores.values, schema, index)
     return result, (len(result), scores.unseen)

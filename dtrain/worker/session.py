@@ -11,15 +11,16 @@ import errno
 import shutil
 import traceback
 from collections.abc import Coroutine, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
 
+import dask
 import numpy as np
 from distributed.comm import Comm, get_address_host
 from distributed.protocol import to_serialize
 
 from dtrain import hooks
-from dtrain.messages import Failure, Named, Reply, Request, Sample, Slot, WorkerInfo
+from dtrain.messages import Failure, Named, Reply, Request, Sample, Slot, Turn, WorkerInfo
 from dtrain.wire import Blob, unpack
 from dtrain.worker.child import Child
 from dtrain.worker.supervisor import Supervisor
@@ -34,17 +35,21 @@ class Lost(Exception):
 
 
 class Session:
-    def __init__(self, supervisor: Supervisor, comm: Comm, lease_seconds: float, memory: int | None) -> None:
+    def __init__(
+        self, supervisor: Supervisor, comm: Comm, client: str, lease_seconds: float, memory: int | None
+    ) -> None:
         self.supervisor, self.worker = supervisor, supervisor.worker
         self.uses: set[str] = set()  # shards
         self.datasets: set[str] = set()  # named ones, which can't expire meanwhile
+        self.closing = ExitStack()
         self.queued = False
         self.failed = False
         self._comm, self._lease_seconds = comm, lease_seconds
         self._budget_bytes = supervisor.budget_bytes(memory)
         # A budget given for an embedded cluster isn't meant to cover the user's own process.
         self._counts_worker = not (supervisor.in_client and memory is not None)
-        self._heard_at = supervisor.clock.now()
+        self._heard_at = self._began_at = supervisor.clock.now()
+        self._client = client
         self._capped = True
         self._loop = asyncio.get_running_loop()
         self._task: Blob | None = None
@@ -100,6 +105,7 @@ class Session:
     def _end(self, drop: set[str] | None = None) -> asyncio.Task[None]:
         async def end() -> None:
             self.queued = False
+            self.closing.close()
             for task in others:
                 task.cancel()
             await asyncio.sleep(0)
@@ -127,7 +133,12 @@ class Session:
         supervisor = self.supervisor
         job = supervisor.child.job() if supervisor.child and supervisor.holder is self else None
         idle_seconds = supervisor.clock.now() - supervisor.activity.worked_at
-        return Sample(supervisor.rss_bytes(), supervisor.rank_rss_bytes(), idle_seconds, job)
+        gpu_bytes = supervisor.gpu.used_bytes() if supervisor.gpu else None
+        return Sample(supervisor.rss_bytes(), supervisor.rank_rss_bytes(), idle_seconds, job, gpu_bytes)
+
+    def turn(self, call: str) -> Turn:
+        job, seconds = self.sample().job, self.supervisor.clock.now() - self._began_at
+        return Turn(call, self._client, seconds, self.supervisor.holder is self, job.pulse.round if job else None)
 
     def _used_bytes(self) -> int:
         return self.supervisor.rss_bytes() if self._counts_worker else 0
@@ -147,7 +158,9 @@ class Session:
             scratch=worker.local_directory,
             scratch_free_bytes=shutil.disk_usage(worker.local_directory).free,
             paused=worker.status.name == "paused",
-            queue=sum(session.queued for session in supervisor.sessions.values()),
+            gpu=supervisor.gpu,
+            rank_port=int(dask.config.get("dtrain.rank-port", 0)),
+            queue=tuple(session.turn(call) for call, session in supervisor.sessions.items() if session.queued),
             warm=supervisor.child is not None and supervisor.child.alive,
             in_client=supervisor.in_client,
             history=tuple(supervisor.history),

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import psutil
 
-from dtrain import scratch
+from dtrain import gpu, scratch
 from dtrain.activity import Activity, Clock
 from dtrain.cgroup import host_bytes
 from dtrain.messages import TICK_SECONDS, Event, Failure
@@ -45,6 +45,7 @@ class Supervisor:
         self.history: deque[tuple[int, int]] = deque(maxlen=200)
         self.activity = Activity(0.15, self.clock.now())  # an idle Dask worker uses a few percent
         self.host_bytes = host_bytes()
+        self.gpu = next(iter(gpu.visible()), None)
         self.in_client = worker.address.startswith("inproc://")
         self._turn = asyncio.Lock()  # first come, first served
         self._process = psutil.Process()

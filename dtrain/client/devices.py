@@ -1,0 +1,25 @@
+"""Choosing the workers for a call that is to run on GPUs."""
+
+from collections.abc import Sequence
+
+from dtrain import gpu
+from dtrain.client.call import Call
+from dtrain.client.link import Link
+from dtrain.errors import ClusterUnavailable, listing
+
+
+def able(call: Call, links: Sequence[Link], on_gpu: bool) -> list[Link]:
+    """One worker for each GPU, since NCCL refuses two ranks on one."""
+    if not on_gpu:
+        return list(links)
+    owners: dict[str, Link] = {}
+    for link in links:
+        if link.info.gpu is not None:
+            owners.setdefault(link.info.gpu.uuid, link)
+    if not owners:
+        names = listing(link.name for link in links)
+        raise ClusterUnavailable(f'The device is "cuda", but none of the workers {names} sees a GPU.\n{gpu.INSTALL}')
+    for link in links:
+        if link not in owners.values():
+            call.leave_out(link, "it has no GPU of its own")
+    return list(owners.values())

@@ -1,0 +1,170 @@
+"""Checks, in a few seconds, for what would make a fit fail later."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from ipaddress import ip_address
+from typing import Literal
+
+from dask.utils import format_bytes
+
+from dtrain import gpu
+from dtrain.client.call import Call, Cluster
+from dtrain.errors import DtrainError
+from dtrain.guard.estimate import RANK_BYTES
+from dtrain.guard.watchdog import scheduler_budget
+from dtrain.limits import Limits
+from dtrain.messages import WorkerInfo
+from dtrain.version import versions
+from dtrain.worker import checkup
+from dtrain.worker.checkup import Host
+
+CHECKS = ("workers", "network", "memory", "scratch", "gpu")
+_LIMITS = Limits(stall_timeout=5, timeout=20)
+_MOST_PEERS = 32  # that each worker dials
+_LITTLE_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    level: Literal["ok", "warning", "problem"]
+    text: str
+
+
+def examine(cluster: Cluster) -> list[Finding]:
+    cluster = replace(cluster, limits=_LIMITS)
+    with Call(cluster) as call:
+        scheduler = call.scheduler()
+    if not scheduler.workers:
+        return [Finding("workers", "problem", "The cluster has no workers. Add some with: dtrain cluster join")]
+    findings: list[Finding] = []
+    workers: dict[str, tuple[WorkerInfo, Host]] = {}
+
+    def visit(address: str) -> None:
+        """In a call of its own, so that one worker's fault hides no other's."""
+        name = scheduler.workers[address]
+        try:
+            with Call(cluster) as call:
+                (link,) = call.join({address: name})
+                workers[address] = link.info, call.result(call.request(link, checkup.describe))
+        except DtrainError as error:
+            text = str(error)
+            if not text.startswith((f"Worker {name} has", f"Worker {name} can't")):
+                text = (
+                    f"Worker {name} doesn't answer at {address}. Data goes straight to it, "
+                    "so open that port to this machine, or restart the worker if it is frozen."
+                )
+            findings.append(Finding("workers", "problem", text.replace("\n", " ")))
+
+    with ThreadPoolExecutor(32) as pool:
+        list(pool.map(visit, scheduler.workers))
+    found = sorted(workers.values(), key=lambda pair: pair[0].name)
+    if scheduler.rss_bytes > (budget := scheduler_budget(scheduler, cluster.limits)) / 2:
+        used = f"{format_bytes(scheduler.rss_bytes)} of its {format_bytes(budget)}"
+        findings.append(Finding("memory", "warning", f"The scheduler uses {used}. Restart it."))
+    findings += [each for info, host in found for each in _of_worker(info, host)]
+    findings += [*_of_hosts(found), *_of_gpus(found, cluster.on_gpu), *_of_network(cluster, dict(found))]
+    releases = ", ".join(f"{name} {version}" for name, version in versions().items())
+    gpus = len({info.gpu.uuid for info, _ in found if info.gpu})
+    fine = {
+        "workers": f"All {len(found)} answer this machine directly, and have {releases}.",
+        "network": "Their ranks can reach each other.",
+        "memory": f"Their limits add up to {format_bytes(sum(info.budget_bytes for info, _ in found))}.",
+        "scratch": "It is on local disks, with room to spare.",
+        "gpu": f"They have {gpus or 'none'}.",
+    }
+    noted = {each.check for each in findings}
+    findings += [Finding(check, "ok", fine[check]) for check in CHECKS if found and check not in noted]
+    return sorted(findings, key=lambda each: (CHECKS.index(each.check), each.text))
+
+
+def _of_worker(info: WorkerInfo, host: Host) -> Iterator[Finding]:
+    name, room = f"Worker {info.name}", info.budget_bytes - info.used_bytes
+    if info.paused or room < 3 * RANK_BYTES:
+        text = f"{name} has only {format_bytes(max(room, 0))} left for a fit. Release its data, or raise its limit."
+        yield Finding("memory", "problem" if info.paused or room < RANK_BYTES else "warning", text)
+    if not host.has_limit and not info.in_client:
+        yield Finding("memory", "warning", f"{name} may fill its host's memory. Start it with a limit (--memory).")
+    advice = "Start it with --scratch (Dask's --local-directory) on a large local disk."
+    if host.scratch_problem:
+        yield Finding("scratch", "warning", f"{name}: {info.scratch} {host.scratch_problem}. {advice}")
+    elif info.scratch_free_bytes < max(info.budget_bytes, _LITTLE_BYTES):
+        free = format_bytes(info.scratch_free_bytes)
+        yield Finding("scratch", "warning", f"{name}: {info.scratch} has only {free} free. {advice}")
+
+
+def _of_hosts(found: list[tuple[WorkerInfo, Host]]) -> Iterator[Finding]:
+    by_host: dict[tuple[str, str], list[tuple[WorkerInfo, Host]]] = defaultdict(list)
+    for info, host in found:
+        by_host[host.name, info.host].append((info, host))
+    for (name, _), pairs in by_host.items():
+        total, allowed = sum(info.budget_bytes for info, _ in pairs), max(host.memory_bytes for _, host in pairs)
+        if total > allowed:
+            sizes = f"{format_bytes(total)}, but it allows {format_bytes(allowed)}"
+            yield Finding("memory", "warning", f"The workers' limits on {name} add up to {sizes}. Lower them.")
+        if (threads := sum(info.threads for info, _ in pairs)) > 2 * (cores := pairs[0][1].cores):
+            yield Finding("workers", "warning", f"{name} has {threads} threads on {cores} cores. Lower --threads.")
+
+
+def _of_gpus(found: list[tuple[WorkerInfo, Host]], needed: bool) -> Iterator[Finding]:
+    users = Counter(info.gpu.uuid for info, _ in found if info.gpu)
+    for info, host in found:
+        name = f"Worker {info.name}"
+        if info.gpu is None:
+            if needed or host.has_gpu_driver:
+                level: Literal["warning", "problem"] = "problem" if needed and not users else "warning"
+                yield Finding("gpu", level, f"{name} sees no GPU. {gpu.INSTALL}")
+        elif users[info.gpu.uuid] > 1:
+            yield Finding(
+                "gpu", "warning", f"{name} shares its GPU, which only one rank can use. Start it with --gpus."
+            )
+        elif not info.queue and (used := info.sample.gpu_bytes or 0) > info.gpu.total_bytes / 3:
+            advice = "XGBoost can't use an RMM pool, so start the worker without one."
+            yield Finding("gpu", "warning", f"{name} is idle, yet {format_bytes(used)} of its GPU is taken. {advice}")
+
+
+def _of_network(cluster: Cluster, found: Mapping[WorkerInfo, Host]) -> Iterator[Finding]:
+    if cluster.address.startswith("tcp://") and not all(_is_loopback(info.host) for info in found):
+        text = "Without TLS, whoever can reach the cluster can run code on it. dtrain cluster up sets TLS up."
+        yield Finding("network", "warning", text)
+    # A running fit may be using fixed ports. Holding the turn keeps another from starting meanwhile.
+    free = [info for info in found if not (info.rank_port and info.queue)]
+    if len(free) < len(found):
+        yield Finding("network", "warning", "Workers whose ports a fit is using weren't checked. Run this again later.")
+    with Call(cluster) as call:
+        links = call.join({info.address: info.name for info in free}) if len(free) > 1 else []
+        call.take_turns({link: [] for link in links if link.info.rank_port})
+        doors = defaultdict(list)
+        for link in links:
+            for asked in {link.info.rank_port, link.info.rank_port and link.info.rank_port + 1}:
+                port = call.result(call.request(link, checkup.listen, link.info.host, asked))
+                if isinstance(port, int):
+                    doors[link].append(port)
+                else:
+                    text = f"Worker {link.name} can't open port {asked}: {port}. Give it another --first-port."
+                    yield Finding("network", "problem", text)
+        tries = [
+            (link, peer, port, call.request(link, checkup.reach, peer.info.host, port))
+            for number, link in enumerate(links)
+            for peer in (links[number + 1 :] + links[:number])[:_MOST_PEERS]
+            for port in doors[peer]
+        ]
+        for link, peer, port, reached in tries:
+            if not call.result(reached):
+                ends = f"{link.name} ({link.info.host}) can't reach worker {peer.name} at {peer.info.host} port {port}"
+                advice = "Open that port between them." if peer.info.rank_port else _ANY_PORT
+                yield Finding("network", "problem", f"Worker {ends}. {advice}")
+
+
+_ANY_PORT = "Ranks use any free port: open all between the workers, or fix them with --first-port."
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

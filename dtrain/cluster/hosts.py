@@ -1,0 +1,134 @@
+"""Starting a cluster, or adding this host to one, with settings that suit XGBoost."""
+
+from __future__ import annotations
+
+import itertools
+import socket
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+from dask.system import CPU_COUNT
+from distributed.utils import get_ip_interface
+
+from dtrain import credentials, gpu
+from dtrain.cgroup import host_bytes
+from dtrain.client import connect
+from dtrain.client.call import Call, Cluster
+from dtrain.cluster.launch import CUDA_WORKER, DASK_WORKER, Launcher
+from dtrain.errors import ClusterUnavailable, InputError
+from dtrain.limits import Limits, size
+from dtrain.scratch import unfit
+
+_WORKERS_SHARE = 0.9  # of the host's memory; the rest is for nannies, a scheduler and a client
+PORTS_A_WORKER = 4  # the worker's, its nanny's, its rank's and its tracker's
+
+
+@dataclass(frozen=True)
+class Workers:
+    """This host's. By default there is one, with all its cores, or one for each GPU."""
+
+    count: int | None = None
+    threads: int | None = None
+    memory: str | None = None
+    scratch: str | None = None
+    gpus: bool = False
+    host: str | None = None
+    interface: str | None = None
+    first_port: int | None = None
+
+    def address(self) -> str | None:
+        if self.host and self.interface:
+            raise InputError("Pass --host or --interface, not both.")
+        try:
+            return str(get_ip_interface(self.interface)) if self.interface else self.host
+        except ValueError as error:
+            raise InputError(str(error)) from None
+
+    def settings(self) -> list[tuple[list[str], dict[str, str]]]:
+        """Each worker's arguments and environment."""
+        devices = gpu.visible() if self.gpus else []
+        if self.gpus and not (devices and find_spec("dask_cuda")):
+            raise ClusterUnavailable(f"This host has no GPU that dtrain can see.\n{gpu.INSTALL}")
+        count = (len(devices) or 1) if self.count is None else self.count
+        if self.gpus and count > len(devices):
+            raise InputError(f"Each of {count} workers needs a GPU, but this host has {len(devices)}.")
+        common = ["--nthreads", str(self.threads or max(CPU_COUNT // max(count, 1), 1))]
+        memory = size("memory", self.memory or int(_WORKERS_SHARE * host_bytes() / max(count, 1)))
+        common += ["--memory-limit", str(memory), "--local-directory", self._scratch()]
+        common += ["--host", host] if (host := self.address()) else []
+        found = []
+        for number in range(count):
+            arguments = list(common)
+            environment = {"CUDA_VISIBLE_DEVICES": devices[number].uuid} if devices else {}
+            if self.first_port:
+                port = self.first_port + PORTS_A_WORKER * number
+                arguments += ["--worker-port", str(port), *([] if devices else ["--nanny-port", str(port + 1)])]
+                environment["DASK_DTRAIN__RANK_PORT"] = str(port + 2)
+            found.append((arguments, environment))
+        return found
+
+    def _scratch(self) -> str:
+        """/tmp is often in RAM, where shards would count against the memory that they are meant to save."""
+        if self.scratch is not None:
+            try:
+                (folder := Path(self.scratch).expanduser().absolute()).mkdir(0o700, parents=True, exist_ok=True)
+            except OSError as error:
+                raise InputError(f"Can't make the scratch folder {self.scratch}: {error.strerror}.") from None
+            return str(folder)
+        usual = [tempfile.gettempdir(), "/var/tmp"]
+        return next((each for each in usual if Path(each).is_dir() and not unfit(each)), usual[0])
+
+
+def up(launcher: Launcher, workers: Workers, port: int = 0, *, tls: bool = True) -> list[str]:
+    """Start a scheduler and this host's workers, on loopback unless told otherwise. Returns the workers' names."""
+    workers.settings()  # refuses what it can before anything starts
+    if launcher.running or (launcher.scheduler_file.exists() and _answers(launcher)):
+        raise InputError(
+            f"{launcher.scheduler_file} belongs to a cluster that is running. "
+            "Stop it first (dtrain cluster down), or name another --scheduler-file."
+        )
+    with _all_or_none(launcher):
+        launcher.start_scheduler(workers.address() or "127.0.0.1", port, tls=tls)
+        return join(launcher, workers)
+
+
+def _answers(launcher: Launcher) -> bool:
+    try:
+        address = credentials.read_address(launcher.scheduler_file)
+    except ClusterUnavailable:
+        raise InputError(f"{launcher.scheduler_file} isn't a scheduler file, and would be written over.") from None
+    try:
+        connect.knock(address, 0)
+    except OSError:
+        return False
+    return True
+
+
+def join(launcher: Launcher, workers: Workers) -> list[str]:
+    """Without a host of their own, workers listen on the interface that leads to the scheduler."""
+    settings, limits = workers.settings(), Limits()
+    with ExitStack() as stack:
+        client = connect.remote(stack, None, launcher.scheduler_file, None, limits.stall_timeout)
+        call = stack.enter_context(Call(Cluster(client, limits)))
+        taken = {*call.scheduler().workers.values(), *launcher.running}
+        numbered = (f"{socket.gethostname().split('.')[0]}-{number}" for number in itertools.count())
+        names = list(itertools.islice((name for name in numbered if name not in taken), len(settings)))
+        with _all_or_none(launcher):
+            for name, (arguments, environment) in zip(names, settings, strict=True):
+                launcher.start_worker(name, arguments, environment, CUDA_WORKER if workers.gpus else DASK_WORKER)
+            launcher.wait_for(lambda: set(names) <= set(call.scheduler().workers.values()), names)
+    return names
+
+
+@contextmanager
+def _all_or_none(launcher: Launcher) -> Iterator[None]:
+    before = set(launcher.running)
+    try:
+        yield
+    except BaseException:
+        launcher.stop(list(launcher.running.keys() - before))
+        raise

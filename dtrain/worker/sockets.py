@@ -1,0 +1,25 @@
+"""Finding the connection that a firewall or a broken link has blocked. XGBoost itself would only wait."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from dtrain.messages import Unanswered
+
+_RETRANSMITTING = "01"
+
+
+def unanswered(process: psutil.Process) -> Unanswered | None:
+    """A peer that is merely frozen doesn't count, since its kernel still answers."""
+    with suppress(OSError, psutil.Error):
+        stuck = set()
+        for table in Path(f"/proc/{process.pid}/net").glob("tcp*"):
+            for line in table.read_text().splitlines()[1:]:
+                _, _, _, _, _, timer, tries, _, _, inode, *_ = line.split()
+                if timer.startswith(_RETRANSMITTING) and int(tries, 16):
+                    stuck.add(f"socket:[{inode}]")
+        for each in process.net_connections("tcp") if stuck else ():
+            if each.raddr and str(Path(f"/proc/{process.pid}/fd/{each.fd}").readlink()) in stuck:
+                return Unanswered(each.raddr.ip, each.raddr.port, each.status != psutil.CONN_SYN_SENT)
+    return None
