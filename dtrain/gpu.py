@@ -1,5 +1,6 @@
 """All that is particular to NVIDIA GPUs. Their libraries are imported only on a host that has one."""
 
+import json
 import os
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,7 +13,6 @@ from dtrain.errors import InputError
 INSTALL = "Install dtrain's gpu-cu12 or gpu-cu13 extra there, and start the workers with: dtrain cluster up --gpus"
 # CUDA's own numbering can differ from NVML's, which would have dtrain watch one GPU and train on another.
 RANK_ENVIRONMENT = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
-PARAMS = {"device": "cuda", "fail_on_invalid_gpu_id": True}  # or XGBoost would quietly use the CPU
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,13 @@ def visible() -> list[Gpu]:
             total = pynvml.nvmlDeviceGetMemoryInfo(handle).total
             found.append(Gpu(pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle), int(total)))
     return found
+
+
+def configure(booster: Any, on_gpu: bool) -> None:
+    """Where CUDA doesn't work, XGBoost only warns and uses the CPU, even with `fail_on_invalid_gpu_id`."""
+    booster.set_param({"device": "cuda" if on_gpu else "cpu"})
+    if on_gpu and json.loads(booster.save_config())["learner"]["generic_param"]["device"] == "cpu":
+        raise RuntimeError("XGBoost can't use the GPU. Its CUDA version may be newer than the driver's.")
 
 
 def has_driver() -> bool:

@@ -1,5 +1,6 @@
 """The limits that every call runs under."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -55,3 +56,11 @@ def _positive(name: str, value: object, parse: Callable[[Any], Any], allowed: st
     if not number > 0:
         raise InputError(f"{name} is {value!r}; it must be a positive number of {allowed}.")
     return number
+
+
+def port_range(name: str, text: object) -> range:
+    if text is None:
+        return range(0)
+    if not (found := re.fullmatch(r"(\d+) *[-:] *(\d+)", str(text))) or not 0 < int(found[1]) < int(found[2]) < 65536:
+        raise InputError(f"{name} is {text!r}; it must be a range of ports, such as 20000-20999.")
+    return range(int(found[1]), int(found[2]) + 1)

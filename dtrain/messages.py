@@ -146,7 +146,7 @@ class WorkerInfo:
     scratch_free_bytes: int
     paused: bool
     gpu: Gpu | None
-    rank_port: int  # 0: any that is free. Its tracker takes the next one.
+    rank_ports: range  # for its rank and tracker; if empty, any
     queue: tuple[Turn, ...]
     warm: bool  # a rank is running
     in_client: bool  # the worker is a thread of the client's process

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import json
-import signal
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import asdict, fields
 from typing import TYPE_CHECKING, Any
 
@@ -28,12 +28,7 @@ _workers = shared.group(
     click.option("--gpus", is_flag=True, help="Start a dask-cuda worker for each GPU."),
     click.option("--host", metavar="ADDRESS", help="The address to listen on."),
     click.option("--interface", metavar="NAME", help="The network interface to listen on, such as ib0."),
-    click.option(
-        "--first-port",
-        type=click.IntRange(1, 65000),
-        metavar="PORT",
-        help="Use 4 ports for each worker, from this one.",
-    ),
+    click.option("--ports", metavar="FIRST-LAST", help="For the workers and their ranks. By default, any free ones."),
     click.option("--foreground", is_flag=True, help="Stay until stopped, as systemd and SLURM expect."),
 )
 
@@ -71,18 +66,18 @@ def _start(options: shared.Options, start: Callable[[Launcher, Workers], list[st
     from dtrain.credentials import read_address
 
     launcher = Launcher(options["scheduler_file"], detach=not options["foreground"])
-    others = set(launcher.running)
-    names = start(launcher, Workers(**{field.name: options[field.name] for field in fields(Workers)}))
-    own = launcher.running.keys() - others
-    click.echo(f"Scheduler: {read_address(launcher.scheduler_file)}, in {options['scheduler_file']}", err=True)
-    click.echo(f"Workers started: {', '.join(names) or 'none'}\nLogs: {launcher.folder}", err=True)
-    if options["foreground"]:
-        signal.signal(signal.SIGHUP, signal.getsignal(signal.SIGTERM))
-        try:
-            while not (ended := own - launcher.running.keys()):
-                time.sleep(0.5)
-        finally:
-            launcher.stop(list(own))
+    with ExitStack() as stack:
+        others = set(launcher.running)
+        stack.callback(lambda: launcher.stop(list(launcher.running.keys() - others)))
+        names = start(launcher, Workers(**{field.name: options[field.name] for field in fields(Workers)}))
+        own = launcher.running.keys() - others
+        click.echo(f"Scheduler: {read_address(launcher.scheduler_file)}, in {options['scheduler_file']}", err=True)
+        click.echo(f"Workers started: {', '.join(names) or 'none'}\nLogs: {launcher.folder}", err=True)
+        if not options["foreground"]:
+            stack.pop_all()
+            return
+        while not (ended := own - launcher.running.keys()):
+            time.sleep(0.5)
         raise ClusterUnavailable(f"{min(ended)} has stopped; {launcher.log(min(ended))} may say why.")
 
 

@@ -272,16 +272,21 @@ class _Fit:
         """How each rank joins the others. The first hosts the tracker, so the scheduler has no part in it."""
         if len(links) == 1:
             return [None]
-        config, first = recipe.collective, links[0].info.rank_port
-        host, port = config.tracker_host_ip or links[0].info.host, config.tracker_port or (first and first + 1)
+        config, ports = recipe.collective, {}
+        call.at(waits_for="two free ports in each worker's range (--ports)")
+        for link in links:
+            ports[link] = [0, 0]
+            if link.info.rank_ports:
+                ports[link] = call.result(call.request(link, Session.free_ports, link.info.rank_ports, 2))
+        host, port = config.tracker_host_ip or links[0].info.host, config.tracker_port or ports[links[0]][1]
         common = config.get_comm_config(
             call.result(call.run(links[0], [], boost.start_tracker, len(links), host, port))
         )
         routes = {link.name: f"is at {link.info.host}" for link in links}
         routes[links[0].name] += f", with the tracker on port {common['dmlc_tracker_port']}"
-        call.at(routes=routes)
-        ports = [getattr(config, "worker_port", None) or link.info.rank_port for link in links]
-        return [common | {"dmlc_task_id": f"{n:06d}", "dmlc_worker_port": port} for n, port in enumerate(ports)]
+        call.at(routes=routes, waits_for="")
+        own = [getattr(config, "worker_port", None) or ports[link][0] for link in links]
+        return [common | {"dmlc_task_id": f"{n:06d}", "dmlc_worker_port": port} for n, port in enumerate(own)]
 
 
 def _settings(recipe: Recipe) -> dict[str, Any]:

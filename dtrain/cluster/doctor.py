@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from ipaddress import ip_address
 from typing import Literal
 
+import xgboost
 from dask.utils import format_bytes
 
 from dtrain import gpu
@@ -67,7 +68,11 @@ def examine(cluster: Cluster) -> list[Finding]:
         used = f"{format_bytes(scheduler.rss_bytes)} of its {format_bytes(budget)}"
         findings.append(Finding("memory", "warning", f"The scheduler uses {used}. Restart it."))
     findings += [each for info, host in found for each in _of_worker(info, host)]
-    findings += [*_of_hosts(found), *_of_gpus(found, cluster.on_gpu), *_of_network(cluster, dict(found))]
+    findings += [
+        *_of_hosts(found),
+        *_of_gpus(found, cluster.on_gpu),
+        *_of_network(cluster, [info for info, _ in found]),
+    ]
     releases = ", ".join(f"{name} {version}" for name, version in versions().items())
     gpus = len({info.gpu.uuid for info, _ in found if info.gpu})
     fine = {
@@ -127,40 +132,29 @@ def _of_gpus(found: list[tuple[WorkerInfo, Host]], needed: bool) -> Iterator[Fin
             yield Finding("gpu", "warning", f"{name} is idle, yet {format_bytes(used)} of its GPU is taken. {advice}")
 
 
-def _of_network(cluster: Cluster, found: Mapping[WorkerInfo, Host]) -> Iterator[Finding]:
+def _of_network(cluster: Cluster, found: list[WorkerInfo]) -> Iterator[Finding]:
     if cluster.address.startswith("tcp://") and not all(_is_loopback(info.host) for info in found):
         text = "Without TLS, whoever can reach the cluster can run code on it. dtrain cluster up sets TLS up."
         yield Finding("network", "warning", text)
-    # A running fit may be using fixed ports. Holding the turn keeps another from starting meanwhile.
-    free = [info for info in found if not (info.rank_port and info.queue)]
-    if len(free) < len(found):
-        yield Finding("network", "warning", "Workers whose ports a fit is using weren't checked. Run this again later.")
+    if any(info.rank_ports for info in found) and not hasattr(xgboost.collective.Config, "worker_port"):
+        yield Finding("network", "warning", "This XGBoost's ranks ignore --ports and use any. Upgrade it.")
     with Call(cluster) as call:
-        links = call.join({info.address: info.name for info in free}) if len(free) > 1 else []
-        call.take_turns({link: [] for link in links if link.info.rank_port})
-        doors = defaultdict(list)
-        for link in links:
-            for asked in {link.info.rank_port, link.info.rank_port and link.info.rank_port + 1}:
-                port = call.result(call.request(link, checkup.listen, link.info.host, asked))
-                if isinstance(port, int):
-                    doors[link].append(port)
-                else:
-                    text = f"Worker {link.name} can't open port {asked}: {port}. Give it another --first-port."
-                    yield Finding("network", "problem", text)
+        links = call.join({info.address: info.name for info in found}) if len(found) > 1 else []
+        ports = call.results(call.request(x, checkup.listen, x.info.host, x.info.rank_ports) for x in links)
+        doors = [(link, port) for link, port in zip(links, ports, strict=True) if port is not None]
+        for link in set(links) - dict(doors).keys():
+            yield Finding("network", "problem", f"Worker {link.name} has no free port. Widen its --ports.")
         tries = [
             (link, peer, port, call.request(link, checkup.reach, peer.info.host, port))
-            for number, link in enumerate(links)
-            for peer in (links[number + 1 :] + links[:number])[:_MOST_PEERS]
-            for port in doors[peer]
+            for number, (link, _) in enumerate(doors)
+            for peer, port in (doors[number + 1 :] + doors[:number])[:_MOST_PEERS]
         ]
         for link, peer, port, reached in tries:
             if not call.result(reached):
                 ends = f"{link.name} ({link.info.host}) can't reach worker {peer.name} at {peer.info.host} port {port}"
-                advice = "Open that port between them." if peer.info.rank_port else _ANY_PORT
-                yield Finding("network", "problem", f"Worker {ends}. {advice}")
-
-
-_ANY_PORT = "Ranks use any free port: open all between the workers, or fix them with --first-port."
+                known = peer.info.rank_ports
+                which = f"ports {known[0]} to {known[-1]}" if known else "all ports (or choose some with --ports)"
+                yield Finding("network", "problem", f"Worker {ends}. Open {which} between them.")
 
 
 def _is_loopback(host: str) -> bool:

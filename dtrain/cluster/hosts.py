@@ -5,14 +5,14 @@ from __future__ import annotations
 import itertools
 import socket
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
 from dask.system import CPU_COUNT
-from distributed.utils import get_ip_interface
+from distributed.comm import get_address_host
+from distributed.utils import get_ip, get_ip_interface
 
 from dtrain import credentials, gpu
 from dtrain.cgroup import host_bytes
@@ -20,11 +20,11 @@ from dtrain.client import connect
 from dtrain.client.call import Call, Cluster
 from dtrain.cluster.launch import CUDA_WORKER, DASK_WORKER, Launcher
 from dtrain.errors import ClusterUnavailable, InputError
-from dtrain.limits import Limits, size
+from dtrain.limits import Limits, port_range, size
 from dtrain.scratch import unfit
 
 _WORKERS_SHARE = 0.9  # of the host's memory; the rest is for nannies, a scheduler and a client
-PORTS_A_WORKER = 4  # the worker's, its nanny's, its rank's and its tracker's
+_FEWEST_PORTS = 100  # a worker and its nanny take one each, and each fit two more, for a minute
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Workers:
     gpus: bool = False
     host: str | None = None
     interface: str | None = None
-    first_port: int | None = None
+    ports: str | None = None
 
     def address(self) -> str | None:
         if self.host and self.interface:
@@ -60,14 +60,15 @@ class Workers:
         memory = size("memory", self.memory or int(_WORKERS_SHARE * host_bytes() / max(count, 1)))
         common += ["--memory-limit", str(memory), "--local-directory", self._scratch()]
         common += ["--host", host] if (host := self.address()) else []
-        found = []
+        ports, found = port_range("ports", self.ports), []
+        if 0 < len(ports) < _FEWEST_PORTS * count:
+            raise InputError(f"ports is {self.ports}, but each of the {count} workers needs {_FEWEST_PORTS} or more.")
         for number in range(count):
             arguments = list(common)
             environment = {"CUDA_VISIBLE_DEVICES": devices[number].uuid} if devices else {}
-            if self.first_port:
-                port = self.first_port + PORTS_A_WORKER * number
-                arguments += ["--worker-port", str(port), *([] if devices else ["--nanny-port", str(port + 1)])]
-                environment["DASK_DTRAIN__RANK_PORT"] = str(port + 2)
+            if own := ports[len(ports) * number // count : len(ports) * (number + 1) // count]:
+                arguments += ["--worker-port", str(own[0]), *([] if devices else ["--nanny-port", str(own[1])])]
+                environment["DASK_DTRAIN__RANK_PORTS"] = f"{own[2]}:{own[-1]}"
             found.append((arguments, environment))
         return found
 
@@ -91,9 +92,8 @@ def up(launcher: Launcher, workers: Workers, port: int = 0, *, tls: bool = True)
             f"{launcher.scheduler_file} belongs to a cluster that is running. "
             "Stop it first (dtrain cluster down), or name another --scheduler-file."
         )
-    with _all_or_none(launcher):
-        launcher.start_scheduler(workers.address() or "127.0.0.1", port, tls=tls)
-        return join(launcher, workers)
+    launcher.start_scheduler(workers.address() or "127.0.0.1", port, tls=tls)
+    return join(launcher, workers)
 
 
 def _answers(launcher: Launcher) -> bool:
@@ -110,25 +110,19 @@ def _answers(launcher: Launcher) -> bool:
 
 def join(launcher: Launcher, workers: Workers) -> list[str]:
     """Without a host of their own, workers listen on the interface that leads to the scheduler."""
-    settings, limits = workers.settings(), Limits()
+    scheduler_host = get_address_host(credentials.read_address(launcher.scheduler_file))
+    try:  # left to itself, Dask would listen on every interface
+        host = workers.address() or get_ip(scheduler_host)
+    except OSError as error:
+        raise ClusterUnavailable(f"There is no route to the scheduler at {scheduler_host}: {error}") from None
+    settings, limits = replace(workers, host=host, interface=None).settings(), Limits()
     with ExitStack() as stack:
         client = connect.remote(stack, None, launcher.scheduler_file, None, limits.stall_timeout)
         call = stack.enter_context(Call(Cluster(client, limits)))
         taken = {*call.scheduler().workers.values(), *launcher.running}
         numbered = (f"{socket.gethostname().split('.')[0]}-{number}" for number in itertools.count())
         names = list(itertools.islice((name for name in numbered if name not in taken), len(settings)))
-        with _all_or_none(launcher):
-            for name, (arguments, environment) in zip(names, settings, strict=True):
-                launcher.start_worker(name, arguments, environment, CUDA_WORKER if workers.gpus else DASK_WORKER)
-            launcher.wait_for(lambda: set(names) <= set(call.scheduler().workers.values()), names)
+        for name, (arguments, environment) in zip(names, settings, strict=True):
+            launcher.start_worker(name, arguments, environment, CUDA_WORKER if workers.gpus else DASK_WORKER)
+        launcher.wait_for(lambda: set(names) <= set(call.scheduler().workers.values()), names)
     return names
-
-
-@contextmanager
-def _all_or_none(launcher: Launcher) -> Iterator[None]:
-    before = set(launcher.running)
-    try:
-        yield
-    except BaseException:
-        launcher.stop(list(launcher.running.keys() - before))
-        raise

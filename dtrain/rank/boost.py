@@ -89,7 +89,7 @@ def boost(rank: Rank, job: Boosting, view: View, threads: int, group: Mapping[st
     train.set_info(feature_weights=np.empty(0) if job.feature_weights is None else job.feature_weights)
     own_margin = train.get_base_margin()
     evals = [rank.matrices[key].matrix for key in job.evals]
-    params = {**job.params, "nthread": threads, **(gpu.PARAMS if job.on_gpu else {"device": "cpu"})}
+    params = {**job.params, "nthread": threads, "device": "cuda" if job.on_gpu else "cpu"}
     if job.base is not None and isinstance(train, xgboost.QuantileDMatrix):
         params |= {"tree_method": "hist", "max_bin": params.get("max_bin", 256)}  # not the base model's
         _correct_margins(rank, job.base, view, train, threads)
@@ -173,10 +173,11 @@ class _Rounds(TrainingCallback):
         history = {name: {metric: list(log) for metric, log in logs.items()} for name, logs in self._history.items()}
         if self._job.on_gpu:  # the client may have no GPU
             booster = booster.copy()
-            booster.set_param({"device": "cpu"})
+            gpu.configure(booster, on_gpu=False)
         return Progress(self.done, pickle.dumps(booster), history)
 
     def before_training(self, model: Any) -> Any:
+        gpu.configure(model, self._job.on_gpu)
         model.set_attr(best_iteration=None, best_score=None)
         # Callbacks count rounds from the model's length at the start, so show them that model.
         origin = model.num_boosted_rounds() - self._first

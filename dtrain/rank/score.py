@@ -18,7 +18,8 @@ from dtrain.rank.state import Rank, held_rows
 
 
 def load(rank: Rank, model: Model, threads: int, on_gpu: bool) -> None:
-    model.booster.set_param({"nthread": threads, **(gpu.PARAMS if on_gpu else {"device": "cpu"})})
+    model.booster.set_param({"nthread": threads})
+    gpu.configure(model.booster, on_gpu)
     rank.model = replace(model, on_gpu=on_gpu)
 
 

@@ -30,7 +30,9 @@ class OwnCluster:
 
     def __init__(self, folder: Path, workers: int | None, on_gpu: bool) -> None:
         self.launcher = Launcher(folder / "scheduler.json")
-        settings = Workers(workers or (None if on_gpu else 2), 1, scratch=str(folder), gpus=on_gpu).settings()
+        settings = Workers(
+            workers or (None if on_gpu else 2), 1, scratch=str(folder), gpus=on_gpu, host="127.0.0.1"
+        ).settings()
         self._settings = {f"soak-{number}": each for number, each in enumerate(settings)}
         # Without a nanny, a worker that is killed stays down until `heal`.
         self._command = CUDA_WORKER if on_gpu else (*DASK_WORKER, "--no-nanny")

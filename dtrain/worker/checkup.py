@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from dask.system import CPU_COUNT
 
 from dtrain import gpu, scratch
+from dtrain.worker import sockets
 from dtrain.worker.session import Session
 
 REACH_SECONDS = 2.0
@@ -30,12 +31,11 @@ async def describe(session: Session) -> Host:
     return Host(socket.gethostname(), CPU_COUNT, session.supervisor.host_bytes, limited, problem, gpu.has_driver())
 
 
-async def listen(session: Session, host: str, port: int) -> int | str:
-    """Stand in for a rank for as long as the session lasts. Returns the port, or why it can't be opened."""
-    try:
-        server = await asyncio.start_server(lambda _, writer: writer.close(), host, port)
-    except OSError as error:
-        return str(error.strerror)
+async def listen(session: Session, host: str, ports: range) -> int | None:
+    """Stand in for a rank for as long as the session lasts. Fits take their ports from the other end."""
+    if (port := next(filter(sockets.is_free, reversed(ports)), None) if ports else 0) is None:
+        return None
+    server = await asyncio.start_server(lambda _, writer: writer.close(), host, port)
     session.closing.callback(server.close)
     return int(server.sockets[0].getsockname()[1])
 

@@ -12,6 +12,7 @@ import shutil
 import traceback
 from collections.abc import Coroutine, Sequence
 from contextlib import ExitStack, suppress
+from itertools import islice
 from typing import Any, TypeVar
 
 import dask
@@ -20,8 +21,10 @@ from distributed.comm import Comm, get_address_host
 from distributed.protocol import to_serialize
 
 from dtrain import hooks
+from dtrain.limits import port_range
 from dtrain.messages import Failure, Named, Reply, Request, Sample, Slot, Turn, WorkerInfo
 from dtrain.wire import Blob, unpack
+from dtrain.worker import sockets
 from dtrain.worker.child import Child
 from dtrain.worker.supervisor import Supervisor
 
@@ -159,7 +162,7 @@ class Session:
             scratch_free_bytes=shutil.disk_usage(worker.local_directory).free,
             paused=worker.status.name == "paused",
             gpu=supervisor.gpu,
-            rank_port=int(dask.config.get("dtrain.rank-port", 0)),
+            rank_ports=port_range("dtrain.rank-ports", dask.config.get("dtrain.rank-ports", None)),
             queue=tuple(session.turn(call) for call, session in supervisor.sessions.items() if session.queued),
             warm=supervisor.child is not None and supervisor.child.alive,
             in_client=supervisor.in_client,
@@ -231,6 +234,12 @@ class Session:
         self.uses.update(shards)
         descriptors = {key: self.supervisor.shards[key].file.fileno() for key in shards}
         return await self._rank.run(job, descriptors, lambda: self._room_bytes() if self._capped else None)
+
+    async def free_ports(self, ports: range, count: int) -> list[int]:
+        """XGBoost can't listen again on a port for a minute after using it, so this may have to wait."""
+        while len(free := list(islice(filter(sockets.is_free, ports), count))) < count:
+            await asyncio.sleep(0.5)
+        return free
 
     async def lend(self, task: Blob) -> None:
         """Receive what this call's Dask tasks are to run, so that it needn't pass through the scheduler."""

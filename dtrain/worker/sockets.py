@@ -1,5 +1,6 @@
-"""Finding the connection that a firewall or a broken link has blocked. XGBoost itself would only wait."""
+"""What a worker can tell of its rank's sockets."""
 
+import socket
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,7 +12,10 @@ _RETRANSMITTING = "01"
 
 
 def unanswered(process: psutil.Process) -> Unanswered | None:
-    """A peer that is merely frozen doesn't count, since its kernel still answers."""
+    """A connection that a firewall or a broken link has blocked. XGBoost itself would only wait.
+
+    A peer that is merely frozen doesn't count, since its kernel still answers.
+    """
     with suppress(OSError, psutil.Error):
         stuck = set()
         for table in Path(f"/proc/{process.pid}/net").glob("tcp*"):
@@ -23,3 +27,11 @@ def unanswered(process: psutil.Process) -> Unanswered | None:
             if each.raddr and str(Path(f"/proc/{process.pid}/fd/{each.fd}").readlink()) in stuck:
                 return Unanswered(each.raddr.ip, each.raddr.port, each.status != psutil.CONN_SYN_SENT)
     return None
+
+
+def is_free(port: int) -> bool:
+    """For XGBoost, which doesn't set SO_REUSEADDR."""
+    with suppress(OSError), socket.socket() as trial:
+        trial.bind(("", port))
+        return True
+    return False

@@ -2,7 +2,6 @@
 
 import json
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -114,17 +113,16 @@ def test_status_shows_running_and_queued_fits_and_datasets(rig, trainer):
 
 def test_doctor_names_each_fault_and_what_to_change(new_rig):
     rig = new_rig(0)
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        rig.add("unlimited", memory="0", environment={"DASK_DTRAIN__RANK_PORT": str(taken.getsockname()[1])})
-        rig.add("small", memory="200MiB", scratch="/dev/shm")
-        rig.add("frozen")
-        rig.wait(["unlimited", "small", "frozen"])
-        rig.process("frozen").suspend()
-        with dtrain.Trainer(rig.client, device="cuda") as trainer:
-            text = "\n".join(f"{each.level}: {each.text}" for each in examine(trainer.cluster))
+    rig.add("unlimited", memory="0")
+    rig.add("small", memory="200MiB", scratch="/dev/shm")
+    rig.add("frozen")
+    rig.wait(["unlimited", "small", "frozen"])
+    rig.process("frozen").suspend()
+    with dtrain.Trainer(rig.client, device="cuda") as trainer:
+        text = "\n".join(f"{each.level}: {each.text}" for each in examine(trainer.cluster))
     for expected in [
         "problem: Worker frozen doesn't answer",
-        "problem: Worker unlimited can't open port",
+        "Worker small sees no GPU",
         "warning: Worker unlimited may fill its host's memory",
         "Worker small has only",
         "is in RAM (tmpfs). Start it with --scratch",

@@ -35,7 +35,7 @@ def built(tmp_path_factory):
             if name == "scheduler":
                 network.dtrain(name, "cluster", "up", "--interface", "eth0", "--workers", 0)
             elif name != "client":
-                options = ["--scratch", "scratch", "--threads", 1, "--memory", "2GiB", "--first-port", 9000]
+                options = ["--scratch", "scratch", "--threads", 1, "--memory", "2GiB", "--ports", "9000-9199"]
                 network.dtrain(name, "cluster", "join", *options)
         X, y = table()
         X.assign(y=y).to_parquet(folder / "client/small.parquet")
@@ -60,7 +60,7 @@ def failed_fit(network, fault):
     (checkpoint := network.folder / "client/checkpoint").unlink(missing_ok=True)
     endless = ["small.parquet", "-p", "n_estimators=1000000", "--checkpoint", "checkpoint"]
     with network.python("client", "-m", "dtrain", *map(str, FIT + endless)) as process:
-        eventually(checkpoint.exists, 60)
+        eventually(lambda: checkpoint.exists() or process.poll() is not None, 60)
         fault()
         began = time.monotonic()
         return json.loads(process.stdout.readline()), time.monotonic() - began
@@ -131,7 +131,7 @@ def test_fits_need_only_the_documented_ports(network):
     for name in WORKERS:
         network.run(name, "nft add table ip wall")
         network.run(name, "nft add chain ip wall in { type filter hook input priority 0 ; }")
-        network.run(name, "nft add rule ip wall in iif eth0 tcp flags == syn tcp dport != 9000-9003 drop")
+        network.run(name, "nft add rule ip wall in iif eth0 tcp flags == syn tcp dport != 9000-9199 drop")
     network.dtrain("client", "doctor")
     for _ in range(3):
         report = json.loads(network.dtrain("client", *FIT, "small.parquet", "-p", "n_estimators=2"))
