@@ -6,7 +6,7 @@
 set -euo pipefail
 
 cluster=(--scheduler-file "$PWD/scheduler-$SLURM_JOB_ID.json")
-trap 'jobs -p | xargs -r kill; wait; dtrain cluster down "${cluster[@]}"' EXIT
+trap 'dtrain cluster down "${cluster[@]}"; wait' EXIT
 
 # For InfiniBand, replace --host with --interface ib0.
 dtrain cluster up "${cluster[@]}" --host "$(hostname)" --workers 0

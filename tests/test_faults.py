@@ -1,7 +1,7 @@
 """Real signals to real processes, in each phase.
 
 The time limits here are the promised ones with slack for a loaded machine: they tell a verdict
-from a wait for some other time-out. `benchmarks/faults.py` measures the real delays.
+from a wait for some other time-out. `benchmarks/endurance.py` measures the real delays.
 """
 
 import os

@@ -78,7 +78,8 @@ def _start(options: shared.Options, start: Callable[[Launcher, Workers], list[st
             return
         while not (ended := own - launcher.running.keys()):
             time.sleep(0.5)
-        raise ClusterUnavailable(f"{min(ended)} has stopped; {launcher.log(min(ended))} may say why.")
+        for name in filter(launcher.crashed, ended):
+            raise ClusterUnavailable(f"{name} has died; {launcher.log(name)} may say why.")
 
 
 @cluster.command()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -36,7 +37,7 @@ class Launcher:
         self.folder = credentials.folder_of(scheduler_file)
         self._detach = detach
         self._record = self.folder / f"processes-{socket.gethostname()}.json"  # the folder may be shared
-        self._children: list[subprocess.Popen[bytes]] = []
+        self._children: dict[str, subprocess.Popen[bytes]] = {}
 
     @property
     def running(self) -> dict[str, psutil.Process]:
@@ -91,7 +92,6 @@ class Launcher:
         return ["--scheduler-file", str(self.scheduler_file), *_NO_DASHBOARD, *(secure if tls else [])]
 
     def _spawn(self, name: str, command: Sequence[str], environment: Mapping[str, str]) -> psutil.Process:
-        self._children = [child for child in self._children if child.poll() is None]
         with self.log(name).open("ab") as log:
             child = subprocess.Popen(
                 command,
@@ -102,12 +102,16 @@ class Launcher:
                 start_new_session=True,
                 preexec_fn=None if self._detach else die_with_parent,
             )
-        self._children.append(child)
+        self._children[name] = child
         process = psutil.Process(child.pid)
         record = {key: (each.pid, each.create_time()) for key, each in (self.running | {name: process}).items()}
         with replacing(self._record) as draft:
             draft.write_text(json.dumps(record))
         return process
+
+    def crashed(self, name: str) -> bool:
+        """Of a process that this Launcher started, and that has ended."""
+        return self._children[name].wait() not in (0, -signal.SIGTERM, 128 + signal.SIGTERM)
 
     def log(self, name: str) -> Path:
         return self.folder / f"{name}.log"
@@ -136,7 +140,8 @@ class Launcher:
                 with suppress(psutil.Error):
                     process.kill()
             _await_exit(family, _STOP_SECONDS)
-        self._children = [child for child in self._children if child.poll() is None]
+        for child in self._children.values():
+            child.poll()
         if "scheduler" in running:
             self.scheduler_file.unlink(missing_ok=True)
         if names is None:
