@@ -18,7 +18,7 @@ lint: $(VENV)/lint.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-# The notebooks, the manual's examples and the report page. Needs chromium.
+# The notebooks, the manual's examples, the report page and cluster/. Needs chromium, shellcheck and systemd.
 test-docs: $(VENV)/test.installed $(VENV)/demo.installed $(VENV)/docs.installed
 	$(BIN)/pytest tests/docs
 

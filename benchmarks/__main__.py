@@ -10,7 +10,7 @@ import psutil
 
 from benchmarks import measure
 
-SUITES = ("speed", "command", "memory", "wide", "scale", "estimate", "endurance")
+SUITES = ("speed", "command", "memory", "wide", "scale", "estimate", "endurance", "soak")
 
 
 @click.command()

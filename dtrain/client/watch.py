@@ -42,6 +42,7 @@ class Watch:
         self.clock = Clock()
         self._client, self._call, self._limits, self._recorder = client, call, limits, recorder
         self._address = client.scheduler.address
+        self._embedded = self._address.startswith("inproc://")  # so the scheduler's RSS is the user's own
         self._all_links: list[Link] = []
         self._scheduler_heard_at, self._scheduler_lost = 0.0, False
         self._activity = Activity(0.1, 0)
@@ -100,7 +101,8 @@ class Watch:
                 self.scheduler = await hooks.read_feed(comm, self.scheduler)
                 self._scheduler_heard_at = self.clock.now()
                 if first:  # a short call may be over before the first tick
-                    self._recorder.report.scheduler_budget_bytes = scheduler_budget(self.scheduler, self._limits)
+                    budget = scheduler_budget(self.scheduler, self._limits)
+                    self._recorder.report.scheduler_budget_bytes = None if self._embedded else budget
                     self._consult()
                 self.inbox.put(None)
         except OSError:
@@ -161,7 +163,7 @@ class Watch:
             moved_at=self._activity.worked_at,
             waiting=self.waiting,
             runs_tasks=self.runs_tasks,
-            guards_scheduler=not self._address.startswith("inproc://"),  # its RSS is the user's own
+            guards_scheduler=not self._embedded,
         )
         if (verdict := judge(seen, self._limits)) is not None:
             self._end(verdict)

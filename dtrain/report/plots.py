@@ -105,9 +105,11 @@ def _worker_memory(report: FitReport, axes: Axes) -> None:
 
 
 def _other_memory(report: FitReport, axes: Axes) -> None:
-    for process in ("scheduler", "client"):
-        axes.plot(*_series(report, process), label=process)
-    _frame_memory(report, axes, "Scheduler and client", {report.scheduler_budget_bytes or 0} - {0})
+    axes.plot(*_series(report, "client"), label="client")
+    if (budget := report.scheduler_budget_bytes) is None:
+        return _frame_memory(report, axes, "Client, with the cluster embedded in it", set())
+    axes.plot(*_series(report, "scheduler"), label="scheduler")
+    return _frame_memory(report, axes, "Client and scheduler", {budget})
 
 
 def _gpu_memory(report: FitReport, axes: Axes) -> None:

@@ -76,7 +76,9 @@ def fit_facts(report: FitReport) -> dict[str, str]:
         facts["Validation"] = f"{describe_metrics(final)} ({which})"
     if report.peak_rss_bytes:
         facts["Phases"] = ", ".join(f"{name} {seconds:.2f} s" for name, seconds in report.phases.items())
-        facts["Peak RSS"] = largest(report.peak_rss_bytes)
+        # An embedded cluster's scheduler and workers are threads of the client.
+        threads = ("scheduler", "worker") if report.scheduler_budget_bytes is None else ()
+        facts["Peak RSS"] = largest({k: v for k, v in report.peak_rss_bytes.items() if not k.startswith(threads)})
     return facts
 
 

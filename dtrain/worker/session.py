@@ -137,7 +137,7 @@ class Session:
         job = supervisor.child.job() if supervisor.child and supervisor.holder is self else None
         idle_seconds = supervisor.clock.now() - supervisor.activity.worked_at
         gpu_bytes = supervisor.gpu.used_bytes() if supervisor.gpu else None
-        return Sample(supervisor.rss_bytes(), supervisor.rank_rss_bytes(), idle_seconds, job, gpu_bytes)
+        return Sample(self._used_bytes(), supervisor.rank_rss_bytes(), idle_seconds, job, gpu_bytes)
 
     def turn(self, call: str) -> Turn:
         job, seconds = self.sample().job, self.supervisor.clock.now() - self._began_at
