@@ -190,6 +190,17 @@ class Estimator(_Base):
             raise AttributeError("The model was trained on columns that have no names.")
         return np.array(self.model.schema.columns, dtype=object)
 
+    @property
+    def client(self) -> Any:
+        """The one that was set, or the current one, or None. Stock raises then, even for `dir(model)`."""
+        with suppress(ValueError):
+            return self._client or distributed.get_client()
+        return None
+
+    @client.setter
+    def client(self, client: Any) -> None:
+        self._client = client
+
     def bound_to(self, cluster: Cluster) -> Self:
         bound = copy.copy(self)
         bound._cluster, bound._model = cluster, self.model
@@ -205,9 +216,7 @@ class Estimator(_Base):
                 with suppress(ValueError):  # inside a task, give up its thread while waiting
                     distributed.get_worker()
                     client = stack.enter_context(distributed.worker_client())
-            if client is None:
-                with suppress(ValueError):
-                    client = distributed.get_client()
+            client = client or self.client
             if client is None and needed:
                 client = private.start(stack, None, on_gpu)
             cluster = None if client is None else Cluster(client, self.limits, on_gpu=on_gpu)

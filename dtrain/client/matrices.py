@@ -105,7 +105,8 @@ def build(call: Call, recipe: Recipe, schema: Schema, train: Rows, evals: Sequen
             if name in built[link]:
                 continue
             if rows is train and recipe.binned:
-                options = (cuts, recipe.max_bin, threads, link in on_disk, recipe.on_gpu)
+                page_cells = min(memory.room_bytes(link) // 64, 1 << 27) if link in on_disk else 0
+                options = (cuts, recipe.max_bin, threads, page_cells, recipe.on_gpu)
                 jobs.append(call.run(link, view.shards, matrix.build_binned, name, view, *options))
             else:
                 roles = rows.placement.profile.roles

@@ -10,6 +10,7 @@ import numpy as np
 import psutil
 import pyarrow as pa
 import xgboost
+from more_itertools import constrained_batches
 from scipy import sparse
 
 from dtrain import gpu
@@ -59,16 +60,29 @@ def summarise(rank: Rank, view: View, steps: Array, max_bin: int) -> bins.Summar
 
 
 def build_binned(
-    rank: Rank, key: str, view: View, cuts: Matrix, max_bin: int, threads: int, on_disk: bool, on_gpu: bool
+    rank: Rank, key: str, view: View, cuts: Matrix, max_bin: int, threads: int, page_cells: int, on_gpu: bool
 ) -> None:
-    """Bin the rows against the common cuts. No communicator is open, so no rank waits for another."""
+    """Bin the rows against the common cuts: in memory or, given a size for its pages, on disk.
+
+    No communicator is open, so no rank waits for another.
+    """
     schema = view.schema
     common: dict[str, Any] = {"max_bin": max_bin, "nthread": threads, "enable_categorical": True}
     reference = xgboost.QuantileDMatrix(cuts, feature_types=schema.xgboost_types, **common)
-    feeder = _Feeder(lambda: rank.blocks(view), schema, rank.cache_prefix(key) if on_disk else None, on_gpu)
-    matrix = (xgboost.ExtMemQuantileDMatrix if on_disk else xgboost.QuantileDMatrix)(feeder, ref=reference, **common)
+    if page_cells:
+        feeder = _Feeder(lambda: _pages(rank.blocks(view), page_cells), schema, rank.cache_prefix(key), on_gpu)
+    else:
+        feeder = _Feeder(lambda: rank.blocks(view), schema, None, on_gpu)
+    kind = xgboost.ExtMemQuantileDMatrix if page_cells else xgboost.QuantileDMatrix
+    matrix = kind(feeder, ref=reference, **common)
     _full_indices.cache_clear()
     _keep(rank, key, view, matrix, feeder.take_roles())
+
+
+def _pages(blocks: Iterator[Block], cells: int) -> Iterator[Block]:
+    """For each page, XGBoost keeps 32 KiB in memory for each node of a tree's widest level. So they must be few."""
+    for parts in constrained_batches(blocks, cells, get_len=lambda block: block.x.size, strict=False):
+        yield Block(0, stack([part.x for part in parts]), _joined([part.roles for part in parts]))
 
 
 def build_raw(rank: Rank, key: str, view: View, like: Mapping[str, int], named: bool, threads: int) -> None:

@@ -1,4 +1,4 @@
-"""Runs each page's `python` and `sh` blocks in order. `console` blocks, which install or need other hosts, aren't run."""
+"""Runs each page's `python` and `sh` blocks in order. A `console` block installs, or needs other hosts."""
 
 import os
 import re

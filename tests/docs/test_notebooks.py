@@ -33,4 +33,5 @@ def test_fit_shows_progress_and_the_interrupt_button_stops_it(rig):
         assert reply["content"]["ename"] == "KeyboardInterrupt"
         assert any("of 1000000" in html and "RSS: client" in html for html in shown)
         rig.assert_clean()
-        assert kernel.execute_interactive(fit.format(2), output_hook=id)["content"]["status"] == "ok"
+        reply = kernel.execute_interactive(fit.format(2), output_hook=id)
+        assert reply["content"]["status"] == "ok", reply["content"]["evalue"]

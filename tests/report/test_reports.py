@@ -46,8 +46,9 @@ def test_importance_goes_by_the_users_names(solo):
 
 def test_notebook_views_keep_text_as_text(solo):
     with solo.place(X.rename(columns={"a": "<script>"}), y.map({0: "<b>", 1: "<i>"})) as data:
-        views = [solo, data, solo.fit(DaskXGBClassifier(n_estimators=1), data).report_]
+        views = [solo, data, (model := solo.fit(DaskXGBClassifier(n_estimators=1), data)).report_]
         html = "".join(view._repr_html_() for view in views)
+    assert "n_estimators=1" in model._repr_mimebundle_()["text/plain"] and "client" in dir(model)
     assert "&lt;script&gt;" in html and "&lt;i&gt;" in html and "<script>" not in html and "<i>" not in html
 
 
