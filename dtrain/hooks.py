@@ -26,6 +26,7 @@ from distributed.protocol import to_serialize
 from dtrain.cgroup import host_bytes
 from dtrain.errors import ClusterUnavailable
 from dtrain.messages import TICK_SECONDS, SchedulerSample, Slot
+from dtrain.version import versions
 from dtrain.wire import Blob
 
 _NAME = "dtrain"
@@ -93,11 +94,16 @@ async def begin_session(comm: Comm, call: str, lease_seconds: float, memory: int
     await send_recv(comm, op="dtrain_serve", reply=False, client=f"{socket.gethostname()}, pid {os.getpid()}", **terms)
 
 
+def _feed_name() -> str:
+    """A scheduler may outlive this release."""
+    return f"dtrain_feed_{versions()['dtrain']}"
+
+
 @cache
 def _feed_installer() -> Callable[[Any], None]:
     """Its functions travel by value, so the scheduler needs no dtrain."""
     limit = types.FunctionType(host_bytes.__code__, {"__builtins__": __builtins__}, None, host_bytes.__defaults__)
-    tick_seconds = TICK_SECONDS
+    tick_seconds, name = TICK_SECONDS, _feed_name()
 
     def dtrain_install(dask_scheduler: Any) -> None:
         import asyncio
@@ -126,7 +132,7 @@ def _feed_installer() -> Callable[[Any], None]:
                     await asyncio.wait([ended], timeout=tick_seconds)
             comm.abort()
 
-        dask_scheduler.handlers["dtrain_feed"] = feed
+        dask_scheduler.handlers.setdefault(name, feed)  # Dask would keep each new one in a cache
 
     return dtrain_install
 
@@ -139,7 +145,7 @@ async def begin_feed(comm: Comm) -> None:
         raise ClusterUnavailable(
             f"The scheduler can't run dtrain's monitor: {error}\nIt must have the same Python as this client."
         ) from None
-    await send_recv(comm, op="dtrain_feed", reply=False)
+    await send_recv(comm, op=_feed_name(), reply=False)
 
 
 async def read_feed(comm: Comm, previous: SchedulerSample | None) -> SchedulerSample:

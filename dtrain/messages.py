@@ -7,7 +7,7 @@ from typing import Any, Literal
 from dtrain.gpu import Gpu
 from dtrain.wire import Blob
 
-TICK_SECONDS = 0.1  # between samples, pulses and the watchdog's checks
+TICK_SECONDS = 0.2  # between samples, pulses and the watchdog's checks
 
 
 @dataclass(frozen=True)

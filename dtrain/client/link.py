@@ -33,6 +33,7 @@ class Link:
         self._clock, self._listener = clock, listener
         self._outbox: asyncio.Queue[object] = asyncio.Queue()
         self._pending: dict[int, Future[Any]] = {}
+        self._renewed_at = clock.now()
         self._ids = itertools.count()
 
     @property
@@ -45,8 +46,9 @@ class Link:
         self._pending[request.id] = answer
         self._outbox.put_nowait([to_serialize(request)])
 
-    def renew_lease(self) -> None:
-        if self._outbox.empty():
+    def renew_lease(self, lease_seconds: float) -> None:
+        if self._outbox.empty() and self._clock.now() - self._renewed_at > min(lease_seconds / 8, 1):
+            self._renewed_at = self._clock.now()
             self._outbox.put_nowait([])
 
     def fail(self, failure: Failure) -> None:

@@ -117,7 +117,7 @@ class Watch:
             await asyncio.sleep(TICK_SECONDS)
             self._activity.note(self.clock.now(), time.process_time() - time.thread_time())
             for link in self._all_links:
-                link.renew_lease()
+                link.renew_lease(self._limits.stall_timeout)
             for link in self.links.values():
                 if self.scheduler is not None and link.address not in self.scheduler.workers:
                     link.fail(Failure("lost", "it has left the cluster"))

@@ -26,6 +26,8 @@ CUDA_WORKER = (sys.executable, "-m", "dask_cuda.cli")
 _START_SECONDS, _STOP_SECONDS = 60, 5
 # Dask always opens an HTTP port, which TLS doesn't guard. It is put on loopback, with nothing to serve.
 _NO_PAGES = {f"DASK_DISTRIBUTED__{role}__HTTP__ROUTES": "[]" for role in ("SCHEDULER", "WORKER")}
+# Dask keeps about 20 KiB of each client that has left, by default for an hour.
+_FORGETFUL = {"DASK_DISTRIBUTED__SCHEDULER__EVENTS_CLEANUP_DELAY": "10s"}
 _NO_DASHBOARD = ["--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
 
 
@@ -56,7 +58,7 @@ class Launcher:
         if tls:
             credentials.generate(self.folder)
         arguments = ["--host", host, "--port", str(port), *self._common(tls)]
-        self._spawn("scheduler", [sys.executable, "-m", "distributed.cli.dask_scheduler", *arguments], {})
+        self._spawn("scheduler", [sys.executable, "-m", "distributed.cli.dask_scheduler", *arguments], _FORGETFUL)
 
         def announced() -> bool:
             with suppress(ClusterUnavailable):

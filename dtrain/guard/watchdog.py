@@ -13,7 +13,7 @@ from dtrain.messages import Failure, Sample, SchedulerSample, WorkerInfo
 
 SCHEDULER_SHARE = 0.8
 # A closed connection or a broken allreduce may only be the echo of a cause that is still on its way.
-_GRACE_SECONDS = {"lost": 0.4, "peer": 1.0}
+_GRACE_SECONDS = {"lost": 0.5, "peer": 1.0}
 _GENERAL_STALL_GRACE_SECONDS = 0.6
 _BUSY_CALLBACK_FACTOR = 10
 _CONNECT_SECONDS = 5

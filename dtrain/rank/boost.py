@@ -27,7 +27,7 @@ from dtrain.wire import unpack
 
 History: TypeAlias = dict[str, dict[str, list[float]]]  # by evaluation set and metric, as in XGBoost
 
-_CHECKPOINT_SHARE = 0.01  # of the time spent boosting
+_CHECKPOINT_SHARE = 0.005  # of the time spent boosting
 
 
 @dataclass(frozen=True)
