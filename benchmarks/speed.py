@@ -1,11 +1,14 @@
 """28 float64 features in pandas on the client, beside every peer."""
 
-import time
+from collections.abc import Callable
 from contextlib import redirect_stdout
 from functools import partial
 from io import StringIO
 from statistics import median
+from timeit import timeit
 
+import dask.array as da
+import numpy as np
 import xgboost
 import xgboost.dask
 
@@ -53,32 +56,34 @@ def _race(bench: Bench, case: str, job: Job) -> None:
 
 def _guards(bench: Bench, launcher: Launcher) -> None:
     """The same 1,000 rounds on the same two workers, with dtrain's guards and with none."""
-    import dask.array as da
-
     X, y = higgs_shaped(50_000)
     params = {"objective": "binary:logistic", "max_depth": 3}
-    guarded, bare = [], []
-
-    class Stopwatch(xgboost.callback.TrainingCallback):
-        def before_training(self, model: xgboost.Booster) -> xgboost.Booster:
-            self.began = time.perf_counter()
-            return model
-
-        def after_training(self, model: xgboost.Booster) -> xgboost.Booster:
-            model.set_attr(seconds=str(time.perf_counter() - self.began))
-            return model
-
     with connect(launcher) as client, dtrain.Trainer(client) as trainer:
         data = trainer.place(X, y)
-        sizes = tuple(data.rows_by_worker.values())  # the same rows on each worker for both
-        parts = [da.from_array(each.to_numpy(), chunks=(sizes, *each.shape[1:])) for each in (X, y)]
-        parts = [client.persist(part) for part in parts]
-        client.rebalance()
+        sizes = list(data.rows_by_worker.values())  # as many rows on each worker for both
+        parts = [
+            da.concatenate(
+                [
+                    da.from_delayed(client.scatter(part, workers=[name]), part.shape, part.dtype)
+                    for part, name in zip(np.split(each.to_numpy(), sizes[:1]), data.rows_by_worker, strict=True)
+                ]
+            )
+            for each in (X, y)
+        ]
         matrix = xgboost.dask.DaskQuantileDMatrix(client, *parts)
-        for _ in range(3 * bench.repeats):
-            report = trainer.fit(dtrain.DaskXGBClassifier(n_estimators=1000, **params), data).report_
-            guarded.append(report.phases["boost"])
-            trained = xgboost.dask.train(client, params, matrix, 1000, callbacks=[Stopwatch()])
-            bare.append(float(trained["booster"].attr("seconds")))
-    ratio = median(a / b for a, b in zip(guarded, bare, strict=True))
-    print(f"guards, 1,000 rounds: {median(guarded):.3f} s, against {median(bare):.3f} s without; {ratio:.3f}x")
+
+        def rounds(train: Callable[[int], object]) -> float:
+            """Less the time of a fit of one round, which is all set-up."""
+            return timeit(lambda: train(1001), number=1) - timeit(lambda: train(1), number=1)
+
+        def ours(count: int) -> None:
+            trainer.fit(dtrain.DaskXGBClassifier(n_estimators=count, **params), data)
+
+        ours(1)
+        stock = partial(xgboost.dask.train, client, params, matrix)
+        guarded, bare = zip(*((rounds(ours), rounds(stock)) for _ in range(3 * bench.repeats)), strict=True)
+    ratios = sorted(a / b for a, b in zip(guarded, bare, strict=True))
+    print(
+        f"guards, 1,000 rounds: {median(guarded):.3f} s, against {median(bare):.3f} s without; "
+        f"{median(ratios):.3f}x ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+    )
