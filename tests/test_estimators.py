@@ -168,7 +168,7 @@ def test_interleaved_queries_with_large_ids_stay_whole(trainer, solo):
     relevance = np.clip(target.round(), 0, 3)
     fits = [
         t.fit(
-            DaskXGBRanker(n_estimators=3, eval_metric="ndcg"),
+            DaskXGBRanker(n_estimators=3, eval_metric="ndcg@300"),
             X,
             relevance,
             qid=qid,
@@ -184,7 +184,7 @@ def test_interleaved_queries_with_large_ids_stay_whole(trainer, solo):
         np.mean([ndcg(relevance[qid == q], scores[qid == q]) for q in set(qid)]),
         ndcg(relevance[:9], scores[:9]),
     ]
-    assert [logs["ndcg"][-1] for logs in fits[0].evals_result().values()] == pytest.approx(expected, abs=1e-5)
+    assert [logs["ndcg@300"][-1] for logs in fits[0].evals_result().values()] == pytest.approx(expected, abs=1e-5)
     with trainer.place(X, relevance, qid=qid.astype(str)) as data:
         np.testing.assert_array_equal(trainer.predict(fits[0], data), scores)
 

@@ -304,9 +304,9 @@ def test_scheduler_killed_or_frozen(new_rig, phase, frozen):
         thawing() as freeze,
         dtrain.Trainer(scheduler_file=rig.file, limits=dtrain.Limits(STALL if frozen else 60)) as trainer,
     ):
-        if phase == "predicting":  # it finishes without the scheduler, but the next call can't begin
-            run_with_fault(trainer, phase, lambda: freeze(scheduler))
+        if phase == "predicting":  # it may finish within the limit, but then the next call can't begin
             with pytest.raises(dtrain.ClusterUnavailable, match="scheduler has sent nothing"):
+                run_with_fault(trainer, phase, lambda: freeze(scheduler))
                 trainer.predict(MODEL, X)
         else:
             expect(

@@ -66,7 +66,8 @@ def test_plain_xgboost_loads_the_model_with_categories_in_any_order(trainer, tmp
     model.save_model(path := tmp_path / f"model{suffix}")
     other = X.astype({"word": "category"})
     for name in other.select_dtypes("category"):
-        other[name] = other[name].cat.reorder_categories(other[name].cat.categories[::-1])
+        backwards = other[name].cat.categories[::-1].copy(deep=True)  # XGBoost 3.2 misreads a strided view
+        other[name] = other[name].cat.reorder_categories(backwards)
     plain = xgboost.XGBClassifier()
     plain.load_model(path)
     np.testing.assert_allclose(plain.predict_proba(other), model.predict_proba(X), atol=1e-6)

@@ -105,7 +105,9 @@ def build(call: Call, recipe: Recipe, schema: Schema, train: Rows, evals: Sequen
             if name in built[link]:
                 continue
             if rows is train and recipe.binned:
-                page_cells = min(memory.room_bytes(link) // 64, 1 << 27) if link in on_disk else 0
+                page_cells = (
+                    memory.page_cells(link, train.count(link), train.placement.profile) if link in on_disk else 0
+                )
                 options = (cuts, recipe.max_bin, threads, page_cells, recipe.on_gpu)
                 jobs.append(call.run(link, view.shards, matrix.build_binned, name, view, *options))
             else:

@@ -40,6 +40,11 @@ def estimate_for(recipe: Recipe, schema: Schema, profile: Profile, rows: int, ev
     return estimate(Load(rows, features, density, outputs, bins, widest, int(nodes), eval_rows, recipe.binned))
 
 
+def page_cells(link: Link, rows: int, profile: Profile) -> int:
+    """Of a matrix on disk. Each page costs memory while boosting, and each cell of one while it is built."""
+    return max(min(rows * profile.cells // profile.rows // 48, room_bytes(link) // 64, 1 << 27), 1)
+
+
 def advice(recipe: Recipe, needs: Estimate) -> str:
     """Name the setting that most of a failed fit's memory went to."""
     if needs.histogram_bytes < max(needs.matrix_bytes, 32 << 20):

@@ -176,7 +176,7 @@ def _configured(params: Mapping[str, Any], schema: Schema | None = None) -> set[
     width, names = (len(schema.features), schema.xgboost_names) if schema else (1, None)
     try:
         with xgboost.config_context(verbosity=0):
-            row = xgboost.DMatrix(np.zeros((1, width)), feature_names=names, nthread=1)
+            row = xgboost.DMatrix(np.zeros((1, width)), [0], feature_names=names, nthread=1)
             config = json.loads(xgboost.Booster({**params, **quiet}, [row]).save_config())
     except (ValueError, TypeError, AttributeError) as error:
         reason = re.sub(r"^\[[\d:]+\] \S+: ", "", str(error).split("\nStack trace:")[0]).strip().split("\n")[0]

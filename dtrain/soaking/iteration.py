@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -61,7 +62,8 @@ class Workload:
         import xgboost.dask
 
         kind = xgboost.dask.DaskXGBClassifier if self.task == "classify" else xgboost.dask.DaskXGBRegressor
-        with trainer.client.as_current():
+        with trainer.client.as_current(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sending large graph")
             X, y = (dd.from_pandas(part, chunksize=50_000) for part in (self.features, self.roles["label"]))
             model = kind(**self.params).fit(X, y, eval_set=[(X, y)], verbose=False)
             scores = trainer.client.compute(model.predict(X, output_margin=True)).result()

@@ -78,7 +78,7 @@ class Supervisor:
     async def take_turn(self, session: Session) -> None:
         await self._turn.acquire()
         self.holder = session
-        if self.child is not None and self.child.stopped:
+        if self.child is not None and (self.child.stopped or not self.child.rss_bytes()):  # frozen, or dying
             self.child.kill()
         self.start_rank()
 

@@ -14,7 +14,7 @@ def test_notebook_runs_quietly_and_plots(path):
     done = NotebookClient(nbformat.read(path, 4), resources={"metadata": {"path": FOLDER}}).execute()
     outputs = [output for cell in done.cells for output in cell.get("outputs", ())]
     assert any("image/png" in output.get("data", ()) for output in outputs)
-    assert path.stem.endswith("hangs") or not [output for output in outputs if output.output_type == "stream"]
+    assert not [output for output in outputs if output.output_type == "stream"]
 
 
 def test_fit_shows_progress_and_the_interrupt_button_stops_it(rig):
