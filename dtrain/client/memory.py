@@ -8,7 +8,7 @@ import numpy as np
 from dask.utils import format_bytes
 
 from dtrain.client.link import Link
-from dtrain.client.recipe import Recipe
+from dtrain.client.recipe import OLD_XGBOOST, Recipe
 from dtrain.data.profile import Profile
 from dtrain.data.schema import Schema
 from dtrain.guard import explain
@@ -37,7 +37,8 @@ def estimate_for(recipe: Recipe, schema: Schema, profile: Profile, rows: int, ev
     nodes = min(2**depth, 2 * leaves, profile.rows // 16 + 1, int(params.get("max_cached_hist_node", 1 << 16)))
     outputs = int(params.get("num_class", profile.roles.get("label", 1)))
     widest = max([min(recipe.max_bin, profile.rows), *sizes])
-    return estimate(Load(rows, features, density, outputs, bins, widest, int(nodes), eval_rows, recipe.binned))
+    heavy = bool(sizes) or OLD_XGBOOST
+    return estimate(Load(rows, features, density, outputs, bins, widest, int(nodes), eval_rows, recipe.binned, heavy))
 
 
 def page_cells(link: Link, rows: int, profile: Profile) -> int:

@@ -20,6 +20,7 @@ from dtrain.errors import InputError
 from dtrain.rank.model import Model, task_of
 from dtrain.wire import pack
 
+OLD_XGBOOST = tuple(map(int, xgboost.__version__.split(".")[:2])) < (3, 5)
 _IGNORED = {"importance_type", "enable_categorical", "allow_group_split", "validate_parameters"}
 _OBJECTIVES: dict[Task, str] = {"classify": "binary:logistic", "regress": "reg:squarederror", "rank": "rank:ndcg"}
 # Parameters that XGBoost shows in its configuration only once something uses them.
@@ -118,7 +119,7 @@ class Recipe:
     def alone_because(self) -> str | None:
         """The setting, if any, with which several ranks would give a wrong model or none."""
         alone = {"objective": ["survival:cox"], "booster": ["gblinear"], "tree_method": ["exact"]}
-        if tuple(map(int, xgboost.__version__.split(".")[:2])) < (3, 5):
+        if OLD_XGBOOST:
             alone["objective"] += ["reg:absoluteerror", "reg:quantileerror"]
         found = [f"{name}={self.params[name]}" for name, values in alone.items() if self.params.get(name) in values]
         found += [f"eval_metric={m}" for m in self.metrics if str(m).startswith(("cox-", "ams@"))]

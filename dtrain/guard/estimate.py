@@ -6,6 +6,7 @@ from dataclasses import dataclass
 _MIB = 1 << 20
 RANK_BYTES = 80 * _MIB  # Python, NumPy, Arrow and XGBoost, at the least
 _WORKING_BYTES = 60 * _MIB  # the rest of those, and the batch in hand
+_PANDAS_BYTES = 110 * _MIB  # and scikit-learn
 _CUDA_BYTES = 600 * _MIB  # a context and NCCL's buffers: a guess, which never leads to a refusal
 _HISTOGRAM_BYTES_A_BIN = 16
 
@@ -23,6 +24,7 @@ class Load:
     nodes: int  # in one tree, at most
     eval_rows: int = 0
     binned: bool = True
+    loads_pandas: bool = False
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ def estimate(load: Load) -> Estimate:
     likely = certain + load.rows * (20 + (8 if load.outputs > 1 else 0)) + 4 * eval_cells + 2 * raw
     likely += load.eval_rows * (24 + 12 * load.outputs)
     histograms = int(load.nodes * load.bins * _HISTOGRAM_BYTES_A_BIN)
-    rest = int(RANK_BYTES + _WORKING_BYTES + likely + histograms)
+    rest = int(RANK_BYTES + _WORKING_BYTES + _PANDAS_BYTES * load.loads_pandas + likely + histograms)
     packed = cells * math.log2(load.widest_bins + 1) / 8 if load.binned else 0
     on_gpu = int(packed + 12 * load.rows * load.outputs), int(_CUDA_BYTES + 1.25 * packed + likely + histograms)
     return Estimate(int(RANK_BYTES + certain), rest + int(matrix), int(matrix), histograms, *on_gpu)
