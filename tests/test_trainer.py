@@ -2,6 +2,7 @@ import json
 import pickle
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,7 @@ from sklearn.metrics import log_loss, root_mean_squared_error
 
 import dtrain
 from dtrain import DaskXGBClassifier, DaskXGBRegressor, InputError
+from dtrain.data.memory import Parts
 
 
 def mixed(rows=ROWS, digits=1):
@@ -218,6 +220,19 @@ print(model.predict([[0.9, 0.1]]))
     )
     done = subprocess.run([sys.executable, script], capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("[ True]\n", "")
+
+
+def test_calls_share_one_reader_thread(solo):
+    """Or each would leave its freed batches in another of glibc's arenas."""
+    readers = []
+
+    def parts():
+        readers.append(threading.current_thread())
+        yield np.ones((9, 2))
+
+    for _ in range(8):
+        solo.place(Parts(parts)).release()
+    assert len(set(readers)) < 4
 
 
 def test_trainer_closes_only_what_it_opened(rig):

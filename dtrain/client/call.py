@@ -20,6 +20,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 import distributed
 
 from dtrain.client.link import Link
+from dtrain.client.threads import in_background
 from dtrain.client.watch import Watch
 from dtrain.errors import ClusterUnavailable, WorkerLost
 from dtrain.guard import explain
@@ -203,7 +204,7 @@ class Call:
             except BaseException as error:
                 put(error)
 
-        threading.Thread(target=read, name="dtrain-read", daemon=True).start()
+        in_background(read)
         while True:
             self.at(waits_for=what)
             self.until(ready.qsize)
