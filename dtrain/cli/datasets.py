@@ -17,7 +17,7 @@ from dtrain.cli import options as shared
 @shared.cluster
 @shared.quiet
 def place(**options: Any) -> None:
-    """Keep data on the cluster under a name, for any process to train on."""
+    """Keep data on the cluster under a name. Any process can then train on it."""
     from contextlib import closing
 
     from dtrain.report.terminal import Terminal

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 @shared.cluster
 @reporting.options
 def fit(**options: Any) -> None:
-    """Train a model on CSV, TSV, Parquet or LIBSVM files, globs, folders or URLs."""
+    """Train a model. DATA is CSV, TSV, Parquet or LIBSVM files, globs, folders or URLs."""
     from dtrain.report.records import FitReport
 
     def train(terminal: Terminal) -> FitReport:

@@ -17,7 +17,7 @@ from dtrain.cli import options as shared
 @shared.cluster
 @shared.quiet
 def predict(**options: Any) -> None:
-    """Score files with a model, here or, if a scheduler is named, on its workers.
+    """Score files with a model. That happens here or, if a scheduler is named, on its workers.
 
     The output has a row for each row of data: prediction, and then proba_<class> for a classifier.
     """

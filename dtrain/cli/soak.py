@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 @shared.cluster
 @reporting.options
 def soak(**options: Any) -> None:
-    """Repeat connect, place, fit, predict and release, and exit 7 if anything leaks.
+    """Test for leaks. Repeat connect, place, fit, predict and release, and exit 7 if anything leaks.
 
     With no scheduler named, it starts a scheduler and two workers of its own.
     """

@@ -207,7 +207,7 @@ class Profile:
         """What a user should know about how the data was read."""
         remarks = sorted(self.notes)
         if self.unlabeled:
-            remarks.append(f"Left out {self.unlabeled:,} rows that have no label.")
+            remarks.append(f"Rows left out for having no label: {self.unlabeled:,}.")
         remarks += [
             f"Left out column {name!r}: nearly all its values differ, so it looks like an ID. "
             "To keep it, make it categorical (--categorical)."
