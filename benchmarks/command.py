@@ -48,7 +48,6 @@ def _race(bench: Bench, case: str, rows: int, form: str) -> None:
         fit = ["-m", "dtrain", "fit", path, "--label", "y", "-p", "n_estimators=2"]
         engines = {
             "dtrain fit": partial(python, *fit, "--scheduler-file", "scheduler.json"),
-            "--on-workers": partial(python, *fit, "--scheduler-file", "scheduler.json", "--on-workers"),
             "embedded cluster": partial(python, *fit),
             "xgboost.dask script": partial(python, "-c", STOCK, path),
         }

@@ -7,6 +7,7 @@ import psutil
 
 import dtrain
 from benchmarks.measure import MIB, Bench, cluster, peaks
+from dtrain.data.batch import FIRST_ROWS
 from dtrain.soaking.iteration import higgs_shaped
 
 
@@ -28,8 +29,8 @@ def _rows(rows: int) -> None:
 
 
 def _workers(workers: int) -> None:
-    """CPU time, since so many workers share these few cores. The data is one narrow batch a worker."""
-    X, y = higgs_shaped(16_384 * 16 + 24_000 * max(workers - 16, 0))
+    """CPU time, since so many workers share these few cores. The data is one column, in 32 batches."""
+    X, y = higgs_shaped(32 * FIRST_ROWS)
     with cluster(workers, "1GiB", nanny=False) as launcher:
         scheduler = launcher.running["scheduler"]
 

@@ -116,24 +116,18 @@ def _inputs(client: Client) -> Case:
 
 @case
 def _files(client: Client) -> Case:
-    """1,000 files of 500 rows"""
+    """1,000 CSV files of 500 rows"""
     X, y = higgs_shaped(500_000)
-    for form in ("csv", "parquet"):
-        with tempfile.TemporaryDirectory() as folder:
-            for number in range(1000):
-                part = X.assign(y=y)[500 * number : 500 * (number + 1)].round(6)
-                getattr(part, f"to_{form}")(Path(folder, f"{number}.{form}"), index=False)
+    with tempfile.TemporaryDirectory() as folder:
+        for number in range(1000):
+            part = X.assign(y=y)[500 * number : 500 * (number + 1)].round(6)
+            part.to_csv(Path(folder, f"{number}.csv"), index=False)
 
-            def read(form: str = form) -> tuple[Any, Any]:
-                data = getattr(dd, f"read_{form}")(f"{folder}/*.{form}").persist()
-                return data.drop(columns="y"), data.y
+        def read() -> tuple[Any, Any]:
+            data = dd.read_csv(f"{folder}/*.csv").persist()
+            return data.drop(columns="y"), data.y
 
-            yield {
-                f"dtrain, {form}": _fit(dtrain, lambda: (folder, "y")),
-                "dtrain, on workers": _fit(dtrain, lambda: (dtrain.Files(folder, on_workers=True), "y")),
-                "dtrain, Dask frame": _fit(dtrain, read),
-                "xgboost.dask": _fit(xgboost.dask, read),
-            }
+        yield {"dtrain": _fit(dtrain, lambda: (folder, "y")), "xgboost.dask": _fit(xgboost.dask, read)}
 
 
 def _held(client: Client) -> tuple[Any, Any]:

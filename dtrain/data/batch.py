@@ -137,7 +137,7 @@ def batch_rows(done: int, x: Matrix) -> int:
     Early batches are short, which lets small data spread evenly.
     """
     cells_a_row = 64 if is_sparse(x) else max(x.shape[1], 1)
-    rows = min(max(done // 16, FIRST_ROWS), _MOST_ROWS, _MOST_CELLS // cells_a_row)
+    rows = min(max(done // 32, FIRST_ROWS), _MOST_ROWS, _MOST_CELLS // cells_a_row)
     return max(rows, _FEWEST_ROWS)
 
 

@@ -77,6 +77,7 @@ def build_binned(
     matrix = kind(feeder, ref=reference, **common)
     _full_indices.cache_clear()
     _keep(rank, key, view, matrix, feeder.take_roles())
+    return_memory()  # the batches' buffers, before boosting takes its own
 
 
 def _pages(blocks: Iterator[Block], cells: int) -> Iterator[Block]:
