@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import socket
 import time
@@ -67,5 +68,11 @@ def knock(address: str, seconds: float) -> None:
 
 
 def close(client: Client) -> None:
-    with suppress(OSError):  # a frozen scheduler never acknowledges
-        client.close(timeout=1)
+    """Quietly: if the scheduler has died, Dask logs a traceback of its attempt to reconnect."""
+    logger, mute = logging.getLogger("distributed.client"), logging.Filter("nothing")
+    logger.addFilter(mute)
+    try:
+        with suppress(OSError):  # a frozen scheduler never acknowledges
+            client.close(timeout=1)
+    finally:
+        logger.removeFilter(mute)

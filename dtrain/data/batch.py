@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
+
+# Here and in all else that a rank loads, Arrow is imported only for text: it adds 25 MiB to each rank.
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 Array: TypeAlias = NDArray[Any]
 Matrix: TypeAlias = Any  # float32, rows by columns: a column-major array, or SciPy CSR
@@ -110,6 +113,8 @@ def join(parts: Sequence[Column]) -> Column:
         return parts[0]
     if not coded:
         return np.concatenate([np.asarray(part) for part in parts])
+    import pyarrow as pa
+
     names = pa.concat_arrays([part.names for part in coded]).unique()
     # A piece in which a text column is wholly missing can't know that it is text.
     codes = [

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections import Counter
 
 import numpy as np
-import pyarrow as pa
 
 from dtrain.data.batch import Array, Batch, Coded, Column, Matrix, is_sparse, widen
-from dtrain.data.schema import DATE_PARTS, Schema
+from dtrain.data.schema import DATE_PARTS, Categories, Schema
 from dtrain.errors import InputError
 
 _DAY_SECONDS = 86_400
@@ -51,7 +50,7 @@ def features(batch: Batch, schema: Schema, unseen: Counter[str] | None = None) -
 
 def labels(column: Column, schema: Schema) -> Array:
     if isinstance(column, Coded):
-        column = column.positions_in(pa.array(schema.classes, pa.string()))
+        column = column.positions_in(Categories(list(map(str, schema.classes))).array)
     elif schema.classes:
         column = np.searchsorted(schema.class_array, column)
     return column.astype(np.float32)

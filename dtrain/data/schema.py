@@ -6,13 +6,15 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
-from typing import Literal, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 import numpy as np
-import pyarrow as pa
 
 from dtrain.data.batch import Array
 from dtrain.errors import InputError, listing
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 FORMAT_VERSION = 1
 # A date's own feature is days since 1970; these follow all the columns.
@@ -28,6 +30,8 @@ class Categories:
 
     @cached_property
     def array(self) -> pa.Array:
+        import pyarrow as pa
+
         return pa.array(self.names, pa.string())
 
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import psutil
-import pyarrow as pa
 import xgboost
 from more_itertools import constrained_batches
 from scipy import sparse
@@ -178,6 +177,8 @@ def _full_indices(rows: int, width: int) -> tuple[Array, Array]:
 
 def _named(x: Array, schema: Schema) -> Any:
     """A table with the categories' names, which XGBoost stores in the model to recode any frame by."""
+    import pyarrow as pa
+
     columns = {}
     as_pandas = any("int" in known.dtype for known in schema.categories.values())
     for position, (name, values) in enumerate(zip(schema.features, x.T, strict=True)):
