@@ -24,5 +24,5 @@ def run(bench: Bench) -> None:
         axes.set(xlabel="fits of 500,000 rows", ylim=(0, 1.1 * axes.get_ylim()[1]))
         axes.set_title(title, fontsize=10)
         axes.spines[["top", "right"]].set_visible(False)
-    scheduler.legend(frameon=False)
+    scheduler.legend(frameon=False, loc="lower right", bbox_to_anchor=(1, 0.16))
     figure.savefig("docs/soak.png", dpi=100)
