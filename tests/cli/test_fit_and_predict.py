@@ -68,7 +68,7 @@ def test_regression_weights_and_dropped_rows_and_columns(folder):
     frame.to_parquet(folder / "data.parquet")
     options = ["--label", "target", "--weight", "w", "--drop", "leak", "--drop-unlabeled", "--valid", "data.parquet"]
     done = ok("fit", "data.parquet", *options, "-p", "n_estimators=3", "-o", "m.ubj", cwd=folder)
-    assert "Task: regress" in done.stderr and "Left out 200 rows" in done.stderr
+    assert "Task: regress" in done.stderr and "no label: 200" in done.stderr
     kept = frame.dropna()
     plain = xgboost.XGBRegressor(n_estimators=3).fit(kept[list(X)], kept.target, sample_weight=kept.w)
     np.testing.assert_allclose(
