@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 
 _MIB = 1 << 20
-RANK_BYTES = 80 * _MIB  # Python, NumPy, Arrow and XGBoost, at the least
-_WORKING_BYTES = 60 * _MIB  # the rest of those, and the batch in hand
+RANK_BYTES = 60 * _MIB  # Python, NumPy and XGBoost, at the least
+_WORKING_BYTES = 80 * _MIB  # the rest of those, and the batch in hand
 _PANDAS_BYTES = 110 * _MIB  # and scikit-learn
 _CUDA_BYTES = 600 * _MIB  # a context and NCCL's buffers: a guess, which never leads to a refusal
 _HISTOGRAM_BYTES_A_BIN = 16
