@@ -154,6 +154,11 @@ class WorkerInfo:
     history: tuple[tuple[int, int], ...]
     sample: Sample
 
+    @property
+    def room_bytes(self) -> int:
+        """What the budget leaves for a rank."""
+        return self.budget_bytes - self.used_bytes
+
 
 @dataclass(frozen=True)
 class SchedulerSample:

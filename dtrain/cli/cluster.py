@@ -129,8 +129,10 @@ def doctor(**options: Any) -> None:
         findings = examine(trainer.cluster)
     if options["as_json"]:
         click.echo(json.dumps([asdict(each) for each in findings]))
-    for each in () if options["as_json"] else findings:
-        level = click.style(f"{each.level:8}", fg={"ok": "green", "warning": "yellow", "problem": "red"}[each.level])
-        click.echo(f"{level} {each.check:8} {printable(each.text)}")
+    else:
+        colours = {"ok": "green", "warning": "yellow", "problem": "red"}
+        for each in findings:
+            level = click.style(f"{each.level:8}", fg=colours[each.level])
+            click.echo(f"{level} {each.check:8} {printable(each.text)}")
     if any(each.level == "problem" for each in findings):
         raise SystemExit(ClusterUnavailable.exit_code)

@@ -33,14 +33,15 @@ def defaults(commands: Mapping[str, click.Command]) -> dict[str, dict[str, Any]]
         raise InputError(f"Can't read {PATH}: {error}") from None
     tables = {name: settings.pop(name) for name in commands if isinstance(settings.get(name), dict)}
     _refuse_unknown(settings, [key for command in commands.values() for key in _parameters(command)])
-    result = {}
+    result: dict[str, dict[str, Any]] = {}
     for name, command in commands.items():
         parameters, own = _parameters(command), tables.get(name, {})
         _refuse_unknown(own, list(parameters))
         shared = {key: value for key, value in settings.items() if _serves(_spelling(key), name, parameters)}
-        result[name] = _values(shared | own, parameters)
         if isinstance(command, click.Group):
             result[name] = {part: _values(shared | own, _parameters(each)) for part, each in command.commands.items()}
+        else:
+            result[name] = _values(shared | own, parameters)
     return result
 
 

@@ -85,7 +85,7 @@ class Call:
         self.is_fit = False
         self._shards: dict[str, str] = {}  # the worker's address, by key
         self._ended = threading.Event()
-        self._watch = Watch(cluster.client, self.id, cluster.limits, self.recorder)
+        self._watch = Watch(cluster.client, self.id, cluster.limits, self.recorder, cluster.embedded)
 
     def __enter__(self) -> Self:
         return self

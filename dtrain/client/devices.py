@@ -23,3 +23,8 @@ def able(call: Call, links: Sequence[Link], on_gpu: bool) -> list[Link]:
         if link not in owners.values():
             call.leave_out(link, "it has no GPU of its own")
     return list(owners.values())
+
+
+def join_able(call: Call) -> list[Link]:
+    """Connect to every worker that can take work on the cluster's device."""
+    return able(call, call.join_all(), call.cluster.on_gpu)

@@ -16,7 +16,7 @@ from dtrain.guard.estimate import Estimate, Load, estimate
 
 
 def room_bytes(link: Link) -> int:
-    return link.info.budget_bytes - link.info.used_bytes
+    return link.info.room_bytes
 
 
 def refuse_early(shares: Mapping[Link, float], rows: int) -> None:

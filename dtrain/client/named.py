@@ -7,8 +7,9 @@ from dataclasses import replace
 
 from dtrain.client.call import Call
 from dtrain.client.dataset import Dataset, Placement
+from dtrain.client.devices import join_able
 from dtrain.client.link import Link
-from dtrain.client.place import place_everywhere
+from dtrain.client.place import place
 from dtrain.client.sources import Input
 from dtrain.errors import InputError, WorkerLost, listing
 from dtrain.messages import Named
@@ -44,7 +45,7 @@ def publish(call: Call, source: Input, name: str, keep_seconds: float, *, replac
         raise InputError("A dataset's name can't be empty.")
     if not replaces and any(len(parts) == next(iter(parts.values())).workers for parts in _find(call, name).values()):
         raise InputError(f"There is already a dataset named {name!r}. Drop it first, or pass replace=True (--replace).")
-    placement = place_everywhere(call, source)
+    placement = place(call, join_able(call), source)
     older = _find(call, name)
     placement = replace(placement, owners={})
     named, blob = (

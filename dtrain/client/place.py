@@ -14,7 +14,7 @@ from dask.utils import format_bytes
 from dtrain.client.call import Call
 from dtrain.client.collections import Partitions
 from dtrain.client.dataset import Dataset, Placement
-from dtrain.client.devices import able
+from dtrain.client.devices import join_able
 from dtrain.client.link import Link
 from dtrain.client.sources import Input, WorkerFiles
 from dtrain.client.tasks import Work
@@ -114,13 +114,9 @@ def place(
     return shards.placement(profile, slots)
 
 
-def place_everywhere(call: Call, source: Input) -> Placement:
-    return place(call, able(call, call.join_all(), call.cluster.on_gpu), source)
-
-
 def place_and_keep(call: Call, source: Input) -> Dataset:
     """Place data that is to outlast the call."""
-    placement = place_everywhere(call, source)
+    placement = place(call, join_able(call), source)
     call.keep(placement.owners)
     return Dataset(call.cluster, placement, source)
 

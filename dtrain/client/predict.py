@@ -17,7 +17,7 @@ from more_itertools import constrained_batches
 from dtrain.client.call import Call, Cluster
 from dtrain.client.collections import Partitions, scatter
 from dtrain.client.dataset import Dataset, Placement
-from dtrain.client.devices import able
+from dtrain.client.devices import able, join_able
 from dtrain.client.link import Link
 from dtrain.client.place import Balance
 from dtrain.client.sources import Input, WorkerFiles, open_input
@@ -111,7 +111,7 @@ def score_placed(
 def _predict_input(call: Call, model: Model, output: Output, features: Any, source: Input, unseen: Counter[str]) -> Any:
     schema = model.schema
     if isinstance(source, Partitions | WorkerFiles):
-        links, blank = able(call, call.join_all(), call.cluster.on_gpu), model.blank(output)
+        links, blank = join_able(call), model.blank(output)
         _start(call, model, {link: [] for link in links})
         work = Work(call, links, source)
         function = partial(partitions.predict, work.open_source, schema, output, blank)
@@ -147,10 +147,9 @@ def score_stream(
     call: Call, model: Model, outputs: Sequence[Output], source: Source, batches: Iterator[Batch]
 ) -> Iterator[list[Scores]]:
     """Each batch's scores, in order. Batches go straight through the workers to their ranks, and are never stored."""
-    links = able(call, call.join_all(), call.cluster.on_gpu)
-    links = [
-        link for link in links if len(link.info.queue) == len(links[0].info.queue)
-    ]  # don't wait if others are free
+    links = join_able(call)
+    shortest = len(links[0].info.queue)
+    links = [link for link in links if len(link.info.queue) == shortest]  # don't wait if others are free
     slow = any(output.kind == "shap" for output in outputs)  # so even one batch is worth sharing out
     if source.shape is not None:
         links = links[: max(source.shape[0] // (_SHAP_ROWS if slow else FIRST_ROWS), 1)]

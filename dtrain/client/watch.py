@@ -32,7 +32,7 @@ from dtrain.worker.session import Session
 class Watch:
     """The caller's thread sets the plain attributes, and does all else through `soon`."""
 
-    def __init__(self, client: Client, call: str, limits: Limits, recorder: Recorder) -> None:
+    def __init__(self, client: Client, call: str, limits: Limits, recorder: Recorder, embedded: bool) -> None:
         self.inbox: SimpleQueue[tuple[Event, dict[str, int]] | None] = SimpleQueue()  # None only wakes
         self.error: BaseException | None = None
         self.scheduler: SchedulerSample | None = None
@@ -42,7 +42,7 @@ class Watch:
         self.clock = Clock()
         self._client, self._call, self._limits, self._recorder = client, call, limits, recorder
         self._address = client.scheduler.address
-        self._embedded = self._address.startswith("inproc://")  # so the scheduler's RSS is the user's own
+        self._embedded = embedded  # so the scheduler's RSS is the user's own
         self._all_links: list[Link] = []
         self._scheduler_heard_at, self._scheduler_lost = 0.0, False
         self._activity = Activity(0.1, 0)

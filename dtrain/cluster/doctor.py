@@ -88,7 +88,7 @@ def examine(cluster: Cluster) -> list[Finding]:
 
 
 def _of_worker(info: WorkerInfo, host: Host) -> Iterator[Finding]:
-    name, room = f"Worker {info.name}", info.budget_bytes - info.used_bytes
+    name, room = f"Worker {info.name}", info.room_bytes
     if info.paused or room < 3 * RANK_BYTES:
         text = f"{name} has only {format_bytes(max(room, 0))} left for a fit. Release its data, or raise its limit."
         yield Finding("memory", "problem" if info.paused or room < RANK_BYTES else "warning", text)

@@ -22,7 +22,7 @@ from distributed.protocol import to_serialize
 
 from dtrain import hooks
 from dtrain.limits import port_range
-from dtrain.messages import Failure, Named, Reply, Request, Sample, Slot, Turn, WorkerInfo
+from dtrain.messages import Failure, Job, Named, Reply, Request, Sample, Slot, Turn, WorkerInfo
 from dtrain.wire import Blob, unpack
 from dtrain.worker import sockets
 from dtrain.worker.child import Child
@@ -134,14 +134,17 @@ class Session:
 
     def sample(self) -> Sample:
         supervisor = self.supervisor
-        job = supervisor.child.job() if supervisor.child and supervisor.holder is self else None
         idle_seconds = supervisor.clock.now() - supervisor.activity.worked_at
         gpu_bytes = supervisor.gpu.used_bytes() if supervisor.gpu else None
-        return Sample(self._used_bytes(), supervisor.rank_rss_bytes(), idle_seconds, job, gpu_bytes)
+        return Sample(self._used_bytes(), supervisor.rank_rss_bytes(), idle_seconds, self._job(), gpu_bytes)
 
     def turn(self, call: str) -> Turn:
-        job, seconds = self.sample().job, self.supervisor.clock.now() - self._began_at
+        job, seconds = self._job(), self.supervisor.clock.now() - self._began_at
         return Turn(call, self._client, seconds, self.supervisor.holder is self, job.pulse.round if job else None)
+
+    def _job(self) -> Job | None:
+        supervisor = self.supervisor
+        return supervisor.child.job() if supervisor.child and supervisor.holder is self else None
 
     def _used_bytes(self) -> int:
         return self.supervisor.rss_bytes() if self._counts_worker else 0
