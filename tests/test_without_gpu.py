@@ -59,6 +59,16 @@ def test_choice_of_workers_and_no_silent_cpu_fit_when_cuda_fails(new_rig, tmp_pa
     assert report.workers_left_out.keys() == devices.keys() - {used.name} and not report.rounds
 
 
+def test_rows_that_cannot_fit_the_gpu_are_refused(new_rig, tmp_path):
+    (tmp_path / "pynvml.py").write_text(NVML)
+    rig = new_rig(0)
+    environment = {"PYTHONPATH": str(tmp_path), "DASK_DISTRIBUTED__DIAGNOSTICS__NVML": "False"}
+    rig.add("tiny", environment=environment | {"CUDA_VISIBLE_DEVICES": "1"})
+    rig.wait(["tiny"])
+    with rig.trainer() as trainer, pytest.raises(dtrain.OutOfMemory, match=r"GPU of worker tiny.*can't hold"):
+        trainer.fit(DaskXGBClassifier(device="cuda"), *table(100_000))
+
+
 def test_gpu_oom_keeps_its_figures():
     text = "Memory allocation error on worker 0: std::bad_alloc\n- Free memory: 1.5GB\n- Requested memory: 4GB\n"
     found = failure(ValueError(text), 3)

@@ -94,6 +94,14 @@ def test_refusals_leave_nothing(launcher, tmp_path, arguments, code, message):
     assert (tmp_path / "model.json").read_text() == "{}" and not launcher.running
 
 
+def test_folder_of_another_user_is_refused(launcher, monkeypatch):
+    launcher.folder.mkdir()
+    monkeypatch.setattr("os.getuid", lambda: launcher.folder.stat().st_uid + 1)
+    with pytest.raises(dtrain.InputError, match="belongs to another user"):
+        launcher.start_scheduler()
+    assert not list(launcher.folder.iterdir())
+
+
 def test_status_shows_running_and_queued_fits_and_datasets(rig, trainer):
     data, seen = trainer.place(X, y, name="shown"), []
     second = threading.Thread(target=trainer.fit, args=(DaskXGBClassifier(n_estimators=1), data))
