@@ -54,6 +54,7 @@ class Encoder:
         if names is not None and len(set(names)) < len(names):
             twice = [name for name, count in Counter(names).items() if count > 1]
             raise InputError(f"More than one column of {where} is named {listing(twice)}.")
+        self.profile.offered = self.profile.offered or tuple(names or positional_names(width))
         if self.schema is not None:
             return self.schema.positions(names, width, where)
         check_width(width, sparse=False)

@@ -56,6 +56,7 @@ class Profile:
     names: tuple[str, ...] | None = None
     width: int = 0
     sparse: bool = False
+    offered: tuple[str, ...] = ()  # the caller's dense feature columns in the caller's order, used or not
     cells: int = 0  # that aren't missing
     numeric: set[str] = field(default_factory=set)
     dates: set[str] = field(default_factory=set)
@@ -108,6 +109,7 @@ class Profile:
     def add(self, other: Profile, where: str) -> None:
         self.unlabeled += other.unlabeled
         self.notes |= other.notes
+        self.offered = self.offered or other.offered
         if not other.rows:
             return
         if not self.rows:
