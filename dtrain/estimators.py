@@ -165,8 +165,8 @@ class Estimator(_Base):
         """The booster with its schema."""
         booster = self.get_booster()
         if self._model is None or self._model.booster is not booster:
-            self._model = Model.of(booster, self.task, self.missing)
-        return self._model
+            self._model = Model.of(booster, self.task)
+        return self._model.with_missing(self.missing)
 
     def _take(self, model: Model) -> None:
         if model.schema.task != self.task:
@@ -181,8 +181,11 @@ class Estimator(_Base):
         self.model.save(fname)
 
     def load_model(self, fname: Any) -> None:
-        """Read a model that dtrain or plain XGBoost saved. The estimator's parameters stay as they are."""
-        self._take(Model.load(fname, self.task))
+        """Read a model that dtrain or plain XGBoost saved. As in XGBoost, it sets `objective` and `booster`."""
+        self._take(model := Model.load(fname, self.task))
+        self.booster = model.kinds["booster"]
+        if not callable(self.objective):  # a file can't hold a custom objective
+            self.objective = model.kinds["objective"]
 
     @property
     def feature_names_in_(self) -> np.ndarray:
@@ -280,13 +283,13 @@ def adopt(estimator: Any, *, fitted: bool = False) -> Estimator:
         params |= {"n_estimators": 1, "num_parallel_tree": estimator.get_xgb_params()["num_parallel_tree"]}
     adopted: Estimator = kind(**params)
     if fitted:
-        adopted._take(Model.of(estimator.get_booster(), adopted.task, estimator.missing))
+        adopted._take(Model.of(estimator.get_booster(), adopted.task))
     return adopted
 
 
 def _as_model(given: Any, task: Task) -> Model:
     if isinstance(given, xgboost.XGBModel):
-        given = given.get_booster()
+        return Model.of(given.get_booster(), task).with_missing(given.missing)
     return Model.of(given, task) if isinstance(given, xgboost.Booster) else Model.load(given, task)
 
 

@@ -41,21 +41,24 @@ def resident(worker: Worker) -> Any:
 
 
 def settle(
-    worker: Worker, supervisor: object, serve: Callable[..., Awaitable[None]], read: Callable[[Slot], Awaitable[Blob]]
+    worker: Worker,
+    supervisor: object,
+    serve: Callable[..., Awaitable[None]],
+    read: Callable[[Slot, range], Awaitable[Blob]],
 ) -> None:
-    async def read_for_peer(slot: list[Any]) -> object:
-        return to_serialize(await read(Slot(*slot)))
+    async def read_for_peer(slot: list[Any], start: int, stop: int) -> object:
+        return [to_serialize(await read(Slot(*slot), range(start, stop)))]  # bare, inproc:// would leave it wrapped
 
     worker.extensions[_NAME] = supervisor  # so that Dask closes it with the worker
     worker.handlers.update(dtrain_serve=serve, dtrain_read=read_for_peer)
 
 
-async def read_from_peer(worker: Worker, peer: str, slot: Slot) -> Blob:
+async def read_from_peer(worker: Worker, peer: str, slot: Slot, rows: range) -> Blob:
     try:
-        blob: Blob = await worker.rpc(peer).dtrain_read(slot=astuple(slot))
+        blobs: list[Blob] = await worker.rpc(peer).dtrain_read(slot=astuple(slot), start=rows.start, stop=rows.stop)
     except (OSError, KeyError) as error:
         raise PeerLost(repr(error)) from error
-    return blob
+    return blobs[0]
 
 
 def task_function(call: str) -> Callable[..., Any]:

@@ -97,7 +97,7 @@ class Callback(xgboost.callback.TrainingCallback):
 
 
 def second_rank(report):
-    return sorted(report.workers, key=lambda worker: worker.address)[1].name
+    return report.workers[1].name
 
 
 @pytest.mark.parametrize("phase", PHASES)

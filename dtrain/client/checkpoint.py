@@ -40,7 +40,7 @@ class Checkpoint:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a ZIP of JSON and XGBoost's own formats. It holds no pickle, so loading it runs no code."""
         progress = self.progress
-        booster = pickle.loads(progress.booster)
+        booster = progress.load_booster()
         facts = {"format": FORMAT_VERSION, "data": self.data, "params": self.params}
         facts |= {"rounds": progress.rounds, "history": progress.history}
         with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:

@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 
 import numpy as np
+from xgboost.callback import EarlyStopping
 
 from dtrain.client.call import Call, Cluster
 from dtrain.client.dataset import Dataset
@@ -18,6 +19,8 @@ from dtrain.errors import InputError
 from dtrain.rank.model import Model
 from dtrain.report.recorder import Recorder
 from dtrain.report.records import CrossValidationReport
+
+_STOPPING_SHARE = 0.1
 
 
 @dataclass(frozen=True, repr=False)
@@ -53,6 +56,8 @@ def cross_validate(cluster: Cluster, plan: Plan, folds: int, *, stratified: bool
         raise InputError(f"folds is {folds}; it must be at least 2, and at most the {data.rows:,} rows.")
     if plan.recipe.rounds < 1 or plan.checkpoint or plan.resume or plan.evals:
         raise InputError("Cross-validation needs at least one round, and takes no eval_set, checkpoint or resume.")
+    if plan.recipe.early_stopping_rounds or any(isinstance(each, EarlyStopping) for each in plan.recipe.callbacks):
+        plan = replace(plan, stopping_share=_STOPPING_SHARE)  # stopping on the rows that score it would flatter a fold
     values, numbers = None, np.zeros(data.rows, np.min_scalar_type(folds))
     try:
         for number in range(folds):
@@ -62,7 +67,7 @@ def cross_validate(cluster: Cluster, plan: Plan, folds: int, *, stratified: bool
             report.add(fitted.report)
             with Call(cluster) as call:
                 placement = data.use(call)
-                fold = part.fold(placement.profile, schema, held_out=True)
+                fold = part.folds(placement.profile, schema)[1][0]
                 output = Output("proba" if schema.classes else "value")
                 scores, scored = score_placed(call, model, output, placement, fold, Counter())
             values = scores if values is None else values

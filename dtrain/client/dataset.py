@@ -9,7 +9,6 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Self
 
 import distributed
-import xxhash
 
 from dtrain.client.call import Call, Cluster
 from dtrain.data.profile import Profile
@@ -27,16 +26,11 @@ class Placement:
     """Which rows lie where. Workers go by their addresses."""
 
     profile: Profile
+    digest: int  # the same for the same input, wherever its rows lie
     slots: Mapping[str, Sequence[Slot]]
     names: Mapping[str, str]
     owners: Mapping[distributed.Future, str] = field(default_factory=dict)
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
-
-    @property
-    def digest(self) -> int:
-        """The same for the same rows, wherever they lie."""
-        slots = sorted((slot.start, slot.bucket or 0, slot.digest) for held in self.slots.values() for slot in held)
-        return xxhash.xxh3_64_intdigest(repr(slots).encode())
 
     def rows(self, address: str) -> int:
         return sum(slot.rows for slot in self.slots.get(address, ()))

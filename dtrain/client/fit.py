@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import os
-import pickle
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -47,7 +46,8 @@ class Plan:
     recipe: Recipe
     data: Input | Dataset
     evals: Sequence[Input | Dataset] = ()  # one that is `data` itself isn't placed again
-    held_out: tuple[float, float] | None = None  # the part of [0, 1) whose rows are the last evaluation set
+    held_out: tuple[float, float] | None = None  # the part of [0, 1) whose rows are held out as an evaluation set
+    stopping_share: float = 0  # of the other rows, kept back as a further evaluation set that decides early stopping
     stratified: bool = True
     on_round: Callable[[Round], object] | None = None
     verbose: bool | int = False
@@ -56,12 +56,18 @@ class Plan:
     checkpoint: str | os.PathLike[str] | None = None
     display: Display = field(default_factory=usual_display)
 
-    def fold(self, profile: Profile, schema: Schema, *, held_out: bool) -> Fold | None:
+    def folds(self, profile: Profile, schema: Schema) -> tuple[Fold | None, list[Fold]]:
+        """The rows to train on, and the held-out rows followed by any that decide early stopping."""
         if self.held_out is None:
-            return None
+            return None, []
         seed = abs(int(self.recipe.params.get("random_state", self.recipe.params.get("seed", 0))))
         groups = () if profile.groups is None or len(profile.groups) > FEW_GROUPS else profile.groups.tolist()
-        return Fold(*self.held_out, held_out, self.stratified and schema.task == "classify", seed, tuple(groups))
+        held = Fold(*self.held_out, True, self.stratified and schema.task == "classify", seed, tuple(groups))
+        if not self.stopping_share:
+            return replace(held, held_out=False), [held]
+        least = 1.001 / (len(groups) or profile.rows / max(len(schema.classes), 1))  # one group, or a row of a class
+        end = held.high + max(self.stopping_share * (1 - held.high + held.low), least)
+        return replace(held, high=end, held_out=False), [held, replace(held, low=held.high, high=end)]
 
 
 @dataclass(frozen=True)
@@ -140,12 +146,12 @@ class _Fit:
             recipe.check_roles(list(placement.profile.roles), f"evaluation set {number}")
             placement.profile.check_against(schema, f"evaluation set {number}")
             evals.append(Rows(placement))
-        if plan.held_out is not None:
-            evals.append(Rows(train, plan.fold(train.profile, schema, held_out=True)))
+        training_fold, held_folds = plan.folds(train.profile, schema)
+        evals += [Rows(train, fold) for fold in held_folds]
         call.keep_only(call.join({a: n for rows in [Rows(train), *evals] for a, n in rows.placement.names.items()}))
-        matrices = build(call, recipe, schema, Rows(train, plan.fold(train.profile, schema, held_out=False)), evals)
+        matrices = build(call, recipe, schema, Rows(train, training_fold), evals)
         progress = self._boost(call, recipe, matrices)
-        model = Model.trained(pickle.loads(progress.booster), schema)
+        model = Model.trained(progress.load_booster(), schema)
         model.booster.set_param({"nthread": recipe.threads or 0})
         best = model.booster.attr("best_iteration")
         self._report.best_round = None if best is None else int(best)
@@ -160,7 +166,7 @@ class _Fit:
             return data.use(call)
         if links is None:
             links = able(call, call.join_all(), recipe.on_gpu)
-            if recipe.alone_because:
+            if recipe.single_rank_reason():
                 links = [max(links, key=memory.room_bytes)]
         shares = Balance(links).shares
 
@@ -219,7 +225,7 @@ class _Fit:
                 self._round(call, links[0], Round(event.index, event.seconds, event.metrics, rss_bytes), errors)
 
         job = Boosting(
-            recipe.params,
+            {**recipe.params, **recipe.constraints},
             recipe.rounds,
             matrices.train,
             matrices.evals,
@@ -227,7 +233,7 @@ class _Fit:
             recipe.objective,
             recipe.callbacks,
             recipe.early_stopping_rounds,
-            recipe.feature_weights,
+            recipe.weights_by_feature,
             recipe.base.booster if recipe.base else None,
             resume.progress if resume else None,
             lockstep=plan.on_round is not None,

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import json
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from typing import Any
 
 import xxhash
 from dask.utils import format_bytes
@@ -17,6 +21,7 @@ from dtrain.client.place import onto
 from dtrain.client.recipe import Recipe
 from dtrain.data import bins
 from dtrain.data.batch import Matrix
+from dtrain.data.output import describe_unseen
 from dtrain.data.schema import FileHabits, Schema
 from dtrain.data.split import Fold
 from dtrain.errors import InputError
@@ -32,8 +37,11 @@ class Rows:
     placement: Placement
     fold: Fold | None = None
 
-    def view(self, link: Link, schema: Schema) -> View:
-        return View(self.placement.slots.get(link.address, ()), schema, self.fold)
+    def view(self, link: Link, schema: Schema, muted: Sequence[int] = ()) -> View:
+        return View(self.placement.slots.get(link.address, ()), schema, self.fold, muted)
+
+    def first_row(self, link: Link) -> tuple[int, int]:
+        return min((slot.start, slot.bucket or 0) for slot in self.placement.slots[link.address])
 
     def count(self, link: Link) -> int:
         """About how many are on a worker."""
@@ -56,11 +64,12 @@ class Matrices:
 
 
 def build(call: Call, recipe: Recipe, schema: Schema, train: Rows, evals: Sequence[Rows]) -> Matrices:
-    links = sorted(able(call, call.join(train.placement.names), recipe.on_gpu), key=lambda link: link.address)
-    if recipe.alone_because:
-        call.recorder.note(f"Training on one worker, because {recipe.alone_because} would be wrong or fail on several.")
+    links = able(call, call.join(train.placement.names), recipe.on_gpu)
+    if reason := recipe.single_rank_reason(train.placement.profile.roles):
+        call.recorder.note(f"Training on one worker, because {reason} would be wrong or fail on several.")
         links = [max(links, key=memory.room_bytes)]
-    train, evals = _gathered(call, links, train, evals)
+    train, evals = _gathered(call, sorted(links, key=train.first_row), train, evals)
+    links.sort(key=train.first_row)  # a rank's random numbers follow from its place, so that must follow from its rows
     needs = _plan_memory(call, recipe, schema, links, train, evals)
     on_disk = {link for link in links if _goes_on_disk(call, recipe, link, needs[link])}
     shards = {link: [key for rows in [train, *evals] for key in rows.placement.shards(link.address)] for link in links}
@@ -68,6 +77,7 @@ def build(call: Call, recipe: Recipe, schema: Schema, train: Rows, evals: Sequen
     call.enter("matrix")
 
     text = replace(schema, file=FileHabits()).to_json()
+    muted = recipe.muted_features
 
     def key(rows: Rows) -> str:
         form = (
@@ -75,19 +85,26 @@ def build(call: Call, recipe: Recipe, schema: Schema, train: Rows, evals: Sequen
             if rows is train and recipe.binned
             else rows is train
         )
-        return xxhash.xxh3_128_hexdigest(repr((rows.placement.id, rows.fold, form, text)).encode())
+        return xxhash.xxh3_128_hexdigest(repr((rows.placement.id, rows.fold, form, text, muted)).encode())
 
-    views = {link: train.view(link, schema) for link in links}
+    views = {link: train.view(link, schema, muted) for link in links}
     keys = [key(rows) for rows in [train, *evals]]
     # The estimate can be wrong, so other fits' matrices stay only where there is ample room.
     spare = {link: memory.room_bytes(link) // 2 - 2 * needs[link].peak_bytes for link in links}
-    answers = call.results(call.run(x, views[x].shards, matrix.begin, keys, views[x], spare[x]) for x in links)
+    answers = call.results(
+        call.run(x, views[x].shards, matrix.begin, keys, views[x], spare[x], recipe.config) for x in links
+    )
     built = {link: have for link, (have, _) in zip(links, answers, strict=True)}
     counts = {link: census for link, (_, census) in zip(links, answers, strict=True) if census.rows}
     if not sum(census.totals[1].sum() for census in counts.values()):
         raise InputError("There is nothing to learn from: every training row is held out, empty or of weight zero.")
     if train.fold and sum(census.rows for census in counts.values()) == train.placement.profile.rows:
         raise InputError("No row is held out: there are too few rows or groups for this fraction or number of folds.")
+    for column, cells in sum((census.unseen for census in counts.values()), Counter[str]()).items():
+        raise InputError(
+            f"Column {column!r} has {cells:,} cells with a category that xgb_model wasn't trained on, and XGBoost "
+            "can't add categories to a model. Train a new model, or replace those values with missing ones."
+        )
     if len(counts) < len(links):  # a fold has left a worker no training rows, so it gets no rank
         links = list(counts)
         evals = [
@@ -97,11 +114,11 @@ def build(call: Call, recipe: Recipe, schema: Schema, train: Rows, evals: Sequen
     missing = [link for link in links if key(train) not in built[link]]
     call.recorder.report.matrix = "on disk" if on_disk else "built" if missing else "cached"
     cuts = _cuts(call, recipe, views, counts, train.placement.profile.sparse) if missing and recipe.binned else None
-    jobs = []
+    jobs: list[Future[Any]] = []
     for link in links:
         threads = recipe.threads or link.info.threads
         for name, rows in {key(rows): rows for rows in [train, *evals]}.items():
-            view = rows.view(link, schema)
+            view = rows.view(link, schema, muted)
             if name in built[link]:
                 continue
             if rows is train and recipe.binned:
@@ -113,10 +130,21 @@ def build(call: Call, recipe: Recipe, schema: Schema, train: Rows, evals: Sequen
             else:
                 roles = rows.placement.profile.roles
                 jobs.append(call.run(link, view.shards, matrix.build_raw, name, view, roles, rows is train, threads))
-    call.results(jobs)
-    facts = [(rows.placement.digest, rows.fold) for rows in [train, *evals]], text
+    unseen = [*filter(None, call.results(jobs)), *(cells for have in built.values() for cells in have.values())]
+    for remark in describe_unseen(sum(unseen, Counter[str]())):
+        call.recorder.note(f"In an evaluation set: {remark}")
+    facts = [(rows.placement.digest, rows.fold) for rows in [train, *evals]], _features_text(schema)
     digest = xxhash.xxh3_128_hexdigest(repr(facts).encode())
     return Matrices({link: views[link] for link in links}, key(train), [key(rows) for rows in evals], digest)
+
+
+def _features_text(schema: Schema) -> str:
+    """Describe the features for a checkpoint's digest. Saved checkpoints hold its hash, so it must never change."""
+    fields = ("task", "columns", "named", "categories", "coded", "dates", "left_out", "missing", "classes")
+    described = {name: getattr(schema, name) for name in (*fields, "classes_dtype", "multilabel")}
+    described["categories"] = {name: {"names": c.names, "dtype": c.dtype} for name, c in schema.categories.items()}
+    no_file = {"columns": [], "header": True, "label": None, "na": [], "date_order": None}
+    return json.dumps({"format": 1, **described, "file": no_file})
 
 
 def _gathered(call: Call, links: Sequence[Link], train: Rows, evals: Sequence[Rows]) -> tuple[Rows, list[Rows]]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -9,6 +11,7 @@ from dataclasses import replace
 from functools import partial
 
 import distributed
+import xxhash
 from dask.utils import format_bytes
 
 from dtrain.client.call import Call
@@ -18,7 +21,7 @@ from dtrain.client.devices import join_able
 from dtrain.client.link import Link
 from dtrain.client.sources import Input, WorkerFiles
 from dtrain.client.tasks import Work
-from dtrain.data.batch import FIRST_ROWS
+from dtrain.data.batch import standard_spans
 from dtrain.data.encode import Encoder, Source
 from dtrain.data.profile import Profile
 from dtrain.data.schema import Schema
@@ -34,22 +37,25 @@ _MOST_IN_FLIGHT = 6
 
 
 class Balance:
-    """Gives each worker rows in proportion to its threads or its memory, whichever is scarcer."""
+    """Gives each worker rows in proportion to its threads or its memory, whichever is scarcer.
+
+    Which rows end up together depends only on the workers' sizes. Their order, which follows the load, only
+    says which of two equal workers gets which rows. So a seed gives the same model however busy the cluster is.
+    """
 
     def __init__(self, links: Sequence[Link]) -> None:
         threads = max(link.info.threads for link in links)
         memory = max(link.info.budget_bytes for link in links)
         capacity = {link: min(link.info.threads / threads, link.info.budget_bytes / memory) for link in links}
-        self.shares = {link: value / sum(capacity.values()) for link, value in capacity.items()}
+        total = math.fsum(capacity.values())
+        self.shares = {link: capacity[link] / total for link in sorted(links, key=lambda link: -capacity[link])}
         self._loads: Counter[Link] = Counter()
         self._homes: dict[int, Link] = {}
 
-    def choose(self, rows: int, bucket: int | None = None, stay: Link | None = None, total: int = 0) -> Link:
-        """A bucket always goes to the same worker. Rows `stay` where they are if its share of `total` allows."""
+    def choose(self, rows: int, bucket: int | None = None) -> Link:
+        """Pick the worker for the next rows. A bucket always goes to the same one."""
         if bucket in self._homes:
             link = self._homes[bucket]
-        elif stay in self.shares and self._loads[stay] + rows / 2 <= self.shares[stay] * total:
-            link = stay
         else:
             link = min(self.shares, key=lambda link: (self._loads[link] + rows) / self.shares[link])
         if bucket is not None:
@@ -86,9 +92,10 @@ class Shards:
             slots[link] += [replace(s, shard=self.key(link), offset=at) for s, at in zip(some, offsets, strict=True)]
         return slots
 
-    def placement(self, profile: Profile, slots: Mapping[Link, Sequence[Slot]]) -> Placement:
+    def placement(self, profile: Profile, slots: Mapping[Link, Sequence[Slot]], digest: int) -> Placement:
         return Placement(
             profile,
+            digest,
             {link.address: held for link, held in slots.items() if held},
             {link.address: link.name for link, held in slots.items() if held},
             {owner: link.address for link, owner in self.owners.items()},
@@ -105,13 +112,18 @@ def place(
     """Put an input on these workers. `check` sees the profile as it grows, and may refuse early."""
     call.enter("place", 1)
     shards = Shards(call, warm_up=True)
+    staging = Shards(call, warm_up=True) if isinstance(source, Partitions | WorkerFiles) else shards
     if isinstance(source, Partitions | WorkerFiles):
-        profile, slots = _stage(call, links, shards, source, schema, check)
+        profile, slots = _stage(call, links, staging, source, schema, check)
     else:
         profile, slots = _send(call, links, shards, source, schema, check)
     if not profile.rows:
         raise InputError("The data has no rows." if schema is None else "An evaluation set or the data has no rows.")
-    return shards.placement(profile, slots)
+    facts = sorted((slot.start, slot.bucket or 0, slot.digest) for held in slots.values() for slot in held)
+    if staging is not shards:
+        slots = _cut_again(call, links, shards, profile, slots)
+        call.cluster.cancel(list(staging.owners.values()))
+    return shards.placement(profile, slots, xxhash.xxh3_64_intdigest(repr(facts).encode()))
 
 
 def place_and_keep(call: Call, source: Input) -> Dataset:
@@ -135,7 +147,7 @@ def _send(
         _check_disk(link, int(share * source.shape[0] * source.shape[1] * 4))
 
     def read() -> Iterator[list[tuple[Slot, Blob]]]:
-        for item in cut(source.pieces(encoder), may_stay_whole=True):
+        for item in cut(source.pieces(encoder)):
             check(encoder.profile)
             yield item
 
@@ -181,21 +193,41 @@ def _stage(
         {link: partial(partitions.stage, work.open_source, schema, key) for key, link in homes.items()}
     )
     profile = Profile(notes=set(work.notes))
-    units: dict[tuple[bool, int], list[Slot]] = defaultdict(list)  # what must stay together
+    slots: dict[Link, list[Slot]] = defaultdict(list)
     for number, staged in enumerate(work.results(futures)):
-        for slot in staged.slots:
-            slot = replace(slot, start=slot.start + profile.rows)
-            units[slot.bucket is None, slot.start if slot.bucket is None else slot.bucket].append(slot)
+        slots[homes[staged.shard]] += [replace(slot, start=slot.start + profile.rows) for slot in staged.slots]
         profile.add(staged.profile, f"partition {number}")
         check(profile)
     call.cluster.cancel(futures)
-    balance = Balance(links if profile.rows > FIRST_ROWS else links[:1])
+    return profile, slots
+
+
+def _cut_again(
+    call: Call, links: Sequence[Link], shards: Shards, profile: Profile, staged: Mapping[Link, Sequence[Slot]]
+) -> dict[Link, list[Slot]]:
+    """Turn partitions into the batches that the same rows would make in one table, on the same workers.
+
+    Bins, folds and sampling all go by batches, so none of them then depends on the partitions or on where they lay.
+    """
+    pieces = sorted(((link, slot) for link, held in staged.items() for slot in held), key=lambda pair: pair[1].start)
+    starts = [slot.start for _, slot in pieces]
+    spans = list(standard_spans(profile.rows, profile.width, sparse=profile.sparse))
+    by_group = "group" in profile.roles and len(spans) > 1
+    balance, requests = Balance(links), []
+    for span in spans:
+        link = balance.choose(len(span))
+        needed = pieces[bisect_right(starts, span.start) - 1 : bisect_left(starts, span.stop)]
+        where = [(None if home is link else home.address, slot) for home, slot in needed]
+        arguments = shards.key(link), span, where, profile.names, by_group
+        requests.append((link, call.request(link, partitions.assemble, *arguments)))
+        if len(requests) > 2 * len(links):  # so that a worker holds few batches in memory at once
+            call.result(requests[-2 * len(links) - 1][1])
+    balance = Balance(links)
     moves: dict[tuple[str, Link], list[Slot]] = defaultdict(list)
-    for unit in units.values():
-        link = balance.choose(sum(slot.rows for slot in unit), stay=homes[unit[0].shard], total=profile.rows)
-        for slot in unit:
-            moves[homes[slot.shard].address, link].append(slot)
-    return profile, shards.move(moves)
+    for link, request in requests:
+        for slot in call.result(request):
+            moves[link.address, balance.choose(slot.rows, slot.bucket)].append(slot)
+    return shards.move(moves)
 
 
 def onto(call: Call, links: Sequence[Link], placement: Placement) -> Placement:
@@ -208,4 +240,4 @@ def onto(call: Call, links: Sequence[Link], placement: Placement) -> Placement:
     for address, slots in placement.slots.items():
         for slot in slots:
             moves[address, addresses.get(address) or balance.choose(slot.rows, slot.bucket)].append(slot)
-    return shards.placement(placement.profile, shards.move(moves))
+    return shards.placement(placement.profile, shards.move(moves), placement.digest)

@@ -6,14 +6,15 @@ import difflib
 import json
 import numbers
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import xgboost
 
 from dtrain import gpu
+from dtrain.client.by_feature import CONSTRAINTS, ColumnMap, muted_features
 from dtrain.data.profile import Profile
 from dtrain.data.schema import Schema, Task
 from dtrain.errors import InputError
@@ -30,7 +31,6 @@ _VARIANTS: list[dict[str, Any]] = [
     *({"objective": name} for name in ("survival:aft", "reg:tweedie", "reg:pseudohubererror")),
     {"objective": "reg:quantileerror", "quantile_alpha": 0.5},
 ]
-_CONSTRAINTS = ("monotone_constraints", "interaction_constraints")
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,11 @@ class Recipe:
     threads: int | None
     collective: Any  # an xgboost.collective.Config
     base: Model | None
+    config: Mapping[str, Any]  # what `xgboost.set_config` has set in the caller's thread
+    # These three are filled in once the data is known.
+    constraints: Mapping[str, str] = field(default_factory=dict)  # those of `params`, for the booster's features
+    weights_by_feature: Any = None
+    muted_features: tuple[int, ...] = ()  # no tree may split on them
 
     @classmethod
     def of(cls, task: Task | None, given: Mapping[str, Any], base: Model | None = None) -> Recipe:
@@ -57,6 +62,8 @@ class Recipe:
         if not isinstance(missing, numbers.Real):
             raise InputError(f"missing is {missing!r}; it must be a number.")
         threads = _count("n_jobs", params.pop("nthread", params.pop("n_jobs", 0)), least=-1)
+        config = xgboost.get_config()
+        threads = max(threads, 0) or config["nthread"]
         objective = params.pop("objective") if callable(params.get("objective")) else None
         if task is None and "objective" in params:
             task = task_of(str(params["objective"]))
@@ -73,6 +80,7 @@ class Recipe:
             threads=threads if threads > 0 else None,
             collective=params.pop("coll_cfg", None) or xgboost.collective.Config(),
             base=base,
+            config={name: value for name, value in config.items() if name != "nthread"},
             params=params,
         )
         recipe._check()
@@ -92,11 +100,11 @@ class Recipe:
             pack((self.callbacks, self.metrics, self.objective))
         except Exception as error:
             raise InputError(f"A callback, metric or objective can't be pickled for the workers: {error}") from None
-        trial = {name: value for name, value in params.items() if name not in _CONSTRAINTS}
-        if str(trial.get("objective")).startswith("multi:"):
+        trial = {name: value for name, value in params.items() if name not in CONSTRAINTS}
+        if str(trial.get("objective")).startswith("multi:") and self.base is None:
             trial["num_class"] = 3
         trial["eval_metric"] = [metric for metric in self.metrics if not callable(metric)]
-        if unknown := params.keys() - {"verbosity", "use_rmm", *_CONSTRAINTS, *_configured(trial)}:
+        if unknown := params.keys() - {"verbosity", "use_rmm", *CONSTRAINTS, *_configured(trial, self.base)}:
             known = {name for variant in _VARIANTS for name in _configured(variant)} | {"n_estimators", "eval_metric"}
             for name in sorted(unknown - known):
                 close = "".join(f" Did you mean {match!r}?" for match in difflib.get_close_matches(name, known, 1))
@@ -110,20 +118,32 @@ class Recipe:
     def on_gpu(self) -> bool:
         return gpu.wanted(self.params.get("device"))
 
-    @property
-    def binned(self) -> bool:
-        hist = self.params.get("tree_method", "hist") in ("hist", "auto") and "updater" not in self.params
-        return hist and self.params.get("booster") != "gblinear"
+    def _setting(self, name: str) -> Any:
+        """The "objective" or "booster" in force, which a model that is trained further passes on."""
+        return self.params.get(name) or (self.base and self.base.kinds[name])
 
     @property
-    def alone_because(self) -> str | None:
-        """The setting, if any, with which several ranks would give a wrong model or none."""
-        alone = {"objective": ["survival:cox"], "booster": ["gblinear"], "tree_method": ["exact"]}
-        if OLD_XGBOOST:
-            alone["objective"] += ["reg:absoluteerror", "reg:quantileerror"]
-        found = [f"{name}={self.params[name]}" for name, values in alone.items() if self.params.get(name) in values]
-        found += [f"eval_metric={m}" for m in self.metrics if str(m).startswith(("cox-", "ams@"))]
-        return found[0] if found else None
+    def binned(self) -> bool:
+        hist = self.params.get("tree_method", "hist") in ("hist", "auto")
+        if "updater" in self.params:
+            hist = self.params["updater"] == "grow_quantile_histmaker"
+        return hist and self._setting("booster") != "gblinear"
+
+    def single_rank_reason(self, roles: Collection[str] = ()) -> str | None:
+        """The setting or column, if any, with which several ranks would give a wrong model or none."""
+        objectives = ["survival:cox", *(["reg:absoluteerror", "reg:quantileerror"] if OLD_XGBOOST else [])]
+        objective = self._setting("objective")
+        reasons = {
+            f"objective={objective}": objective in objectives,
+            "booster=gblinear": self._setting("booster") == "gblinear",
+            "tree_method=exact": self.params.get("tree_method") == "exact",
+            "updater=grow_colmaker": "grow_colmaker" in str(self.params.get("updater")),
+            # Each rank would estimate the position bias, and scale the weights, from its own queries alone.
+            "lambdarank_unbiased": str(self.params.get("lambdarank_unbiased")).lower() in ("true", "1"),
+            "a ranker's query weights": str(objective).startswith("rank:") and "weight" in roles,
+            **{f"eval_metric={m}": str(m).startswith(("cox-", "ams@")) for m in self.metrics},
+        }
+        return next((reason for reason, holds in reasons.items() if holds), None)
 
     def check_roles(self, roles: Sequence[str], what: str) -> None:
         """Refuse data that lacks the columns that this kind of fit needs."""
@@ -145,11 +165,12 @@ class Recipe:
         if self.base is None:
             schema = profile.schema(task, self.missing, self.feature_types)
         else:
-            schema = replace(self.base.schema, missing=self.missing)
+            schema = self.base.with_missing(self.missing).schema
             if schema.task != task:
                 raise InputError(f"xgb_model was trained to {schema.task}, but this fit is to {task}.")
             profile.check_against(schema, "the data")
-        params = {"objective": _OBJECTIVES[task], **self.params}
+        params = {"objective": _OBJECTIVES[task] if self.objective else self._setting("objective"), **self.params}
+        params["objective"] = params["objective"] or _OBJECTIVES[task]
         if task == "classify":
             params.pop("num_class", None)
             if len(schema.classes) > 2:
@@ -160,9 +181,21 @@ class Recipe:
                 }
             elif params["objective"].startswith("multi:"):
                 params["objective"] = "binary:logistic"
-        if params.keys() & set(_CONSTRAINTS):
-            _configured(params, schema)
-        return replace(self, task=task, params=params), schema
+        return replace(self, task=task, params=params)._by_feature(schema, profile.offered), schema
+
+    def _by_feature(self, schema: Schema, offered: Sequence[str]) -> Recipe:
+        """Restate the parameters that speak of the caller's columns for the booster's features."""
+        inherited = self.base.monotone_constraints if self.base else "()"
+        if self.feature_weights is None and not self.params.keys() & set(CONSTRAINTS):
+            return replace(self, muted_features=muted_features(schema, inherited))
+        columns = ColumnMap(schema, offered)
+        constraints = columns.constraints(self.params)
+        return replace(
+            self,
+            constraints=constraints,
+            weights_by_feature=None if self.feature_weights is None else columns.weights(self.feature_weights),
+            muted_features=muted_features(schema, constraints.get("monotone_constraints", inherited)),
+        )
 
 
 def _count(name: str, value: Any, least: int) -> int:
@@ -171,14 +204,14 @@ def _count(name: str, value: Any, least: int) -> int:
     return int(value)
 
 
-def _configured(params: Mapping[str, Any], schema: Schema | None = None) -> set[str]:
-    """Have XGBoost check parameters on a made-up row. Returns the names that it then knows."""
+def _configured(params: Mapping[str, Any], base: Model | None = None) -> set[str]:
+    """Have XGBoost check parameters, on top of `base` or on a made-up row. Returns the names that it then knows."""
     quiet = {"device": "cpu", "nthread": 1, "validate_parameters": False, "verbosity": 0}
-    width, names = (len(schema.features), schema.xgboost_names) if schema else (1, None)
     try:
         with xgboost.config_context(verbosity=0):
-            row = xgboost.DMatrix(np.zeros((1, width)), [0], feature_names=names, nthread=1)
-            config = json.loads(xgboost.Booster({**params, **quiet}, [row]).save_config())
+            rows = [] if base else [xgboost.DMatrix(np.zeros((1, 1)), [0], nthread=1)]
+            booster = xgboost.Booster({**params, **quiet}, rows, base.booster if base else None)
+            config = json.loads(booster.save_config())
     except (ValueError, TypeError, AttributeError) as error:
         reason = re.sub(r"^\[[\d:]+\] \S+: ", "", str(error).split("\nStack trace:")[0]).strip().split("\n")[0]
         raise InputError(f"XGBoost refuses the parameters: {reason}") from None

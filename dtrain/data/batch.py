@@ -73,6 +73,11 @@ class Batch:
             {role: column[rows] for role, column in self.roles.items()},
         )
 
+    def with_columns(self, names: tuple[str, ...], order: Sequence[int]) -> Batch:
+        """The same rows with the columns at the positions `order`, which then go by `names`."""
+        special = {new: self.special[old] for new, old in enumerate(order) if old in self.special}
+        return replace(self, names=names, x=self.x.T[list(order)].T, special=special)
+
 
 def is_sparse(x: object) -> bool:
     """Tell a SciPy matrix without importing SciPy."""
@@ -141,9 +146,25 @@ def batch_rows(done: int, x: Matrix) -> int:
     It depends on nothing else, so bins are the same for any workers and any split into files.
     Early batches are short, which lets small data spread evenly.
     """
-    cells_a_row = 64 if is_sparse(x) else max(x.shape[1], 1)
-    rows = min(max(done // 32, FIRST_ROWS), _MOST_ROWS, _MOST_CELLS // cells_a_row)
+    return _batch_rows(done, x.shape[1], is_sparse(x))
+
+
+def _batch_rows(done: int, width: int, sparse: bool) -> int:
+    rows = min(max(done // 32, FIRST_ROWS), _MOST_ROWS, _MOST_CELLS // (64 if sparse else max(width, 1)))
     return max(rows, _FEWEST_ROWS)
+
+
+def _with_shortest_tail(size: int) -> int:
+    """The fewest rows from which a batch of `size` is cut. A shorter tail would join the batch."""
+    return size * 5 // 4
+
+
+def standard_spans(rows: int, width: int, *, sparse: bool) -> Iterator[range]:
+    """The rows of each batch that `rebatch` would make of a whole table."""
+    done = 0
+    while rows - done >= _with_shortest_tail(size := _batch_rows(done, width, sparse)):
+        yield range(done, done := done + size)
+    yield range(done, rows)
 
 
 def rebatch(pieces: Iterable[Batch]) -> Iterator[Batch]:
@@ -155,7 +176,7 @@ def rebatch(pieces: Iterable[Batch]) -> Iterator[Batch]:
             continue
         held.append(piece)
         waiting += piece.rows
-        while held and waiting >= (size := batch_rows(done, held[0].x)) * 5 // 4:
+        while held and waiting >= _with_shortest_tail(size := batch_rows(done, held[0].x)):
             parts, need = [], size
             while need:
                 part = held.pop(0)

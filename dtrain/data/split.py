@@ -18,17 +18,20 @@ from dtrain.wire import Blob, pack
 BUCKETS = 64
 
 
-def cut(pieces: Iterable[Batch], *, may_stay_whole: bool) -> Iterator[list[tuple[Slot, Blob]]]:
-    """Each batch's parts, ready to store, with slots that lack only their shard and offset."""
+def cut(pieces: Iterable[Batch], *, by_group: bool = True) -> Iterator[list[tuple[Slot, Blob]]]:
+    """Cut rows into standard batches, and give each batch's parts, ready to store."""
     batches, start = peekable(rebatch(pieces)), 0
-    whole = may_stay_whole and len(batches[:2]) == 1  # on one rank, its groups are together anyway
+    by_group = by_group and len(batches[:2]) > 1  # a lone batch goes to one rank, so its groups are together anyway
     for batch in batches:
-        parts: Iterable[tuple[int | None, Batch]] = (
-            [(None, batch)] if whole or "group" not in batch.roles else _by_group(batch)
-        )
-        packed = [(bucket, part, pack(part)) for bucket, part in parts]
-        yield [(Slot("", 0, len(blob), part.rows, start, bucket, _digest(part)), blob) for bucket, part, blob in packed]
+        yield packed(batch, start, by_group=by_group)
         start += batch.rows
+
+
+def packed(batch: Batch, start: int, *, by_group: bool) -> list[tuple[Slot, Blob]]:
+    """A batch or its buckets of query groups as blobs, with slots that lack only their shard and offset."""
+    parts = _by_group(batch) if by_group and "group" in batch.roles else [(None, batch)]
+    blobs = [(bucket, part, pack(part)) for bucket, part in parts]
+    return [(Slot("", 0, len(blob), part.rows, start, bucket, _digest(part)), blob) for bucket, part, blob in blobs]
 
 
 def _digest(batch: Batch) -> int:
@@ -57,7 +60,7 @@ def _by_group(batch: Batch) -> Iterator[tuple[int | None, Batch]]:
 
 @dataclass(frozen=True)
 class Fold:
-    """The rows whose lot falls in [low, high) or, if not `held_out`, all the others."""
+    """The rows whose lot falls in [low, high) or, if not `held_out`, all the others. Past 1, it goes on from 0."""
 
     low: float
     high: float
@@ -85,4 +88,4 @@ class Fold:
             lots = np.empty(rows)
             lots[order] = (np.arange(rows) - np.repeat(firsts - offsets, counts)) / np.repeat(counts, counts)
         lots = np.minimum(lots, np.nextafter(1, 0))
-        return np.flatnonzero(((self.low <= lots) & (lots < self.high)) == self.held_out)
+        return np.flatnonzero((((self.low <= lots) & (lots < self.high)) | (lots < self.high - 1)) == self.held_out)

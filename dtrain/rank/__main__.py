@@ -2,6 +2,7 @@
 
 import faulthandler
 import gc
+import importlib
 import os
 import pkgutil
 import signal
@@ -26,22 +27,26 @@ def main(cache_folder: Path, worker_pid: int, messages: int, descriptors: int) -
     channel = Channel(socket.socket(fileno=messages), worker_pid)
     files = socket.socket(fileno=descriptors)
 
+    import xgboost
+
     from dtrain.rank import boost, matrix, score  # noqa: F401
     from dtrain.rank.state import Rank
 
     rank = Rank(channel, cache_folder)
+    usual_config = xgboost.get_config()
     gc.freeze()
     gc.enable()
     channel.send(Reply(0, None))
     while True:
         order: Order | Tidy = unpack(channel.receive())
         if isinstance(order, Tidy):
-            holds = rank.tidy(order.live)
-            channel.send(Reply(0, holds))
+            xgboost.set_config(**usual_config)
+            channel.send(Reply(0, rank.tidy(order.live)))
             continue
         rank.descriptors = {key: socket.recv_fds(files, 1, 1)[1][0] for key in order.shards}
         try:
             with channel.working():
+                importlib.invalidate_caches()  # the job may name a module that has just been uploaded
                 name, args = unpack(channel.receive())
                 result = pack(pkgutil.resolve_name(name)(rank, *args))
         except BaseException as error:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import io
+import json
 import pickle
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -75,6 +76,13 @@ class Progress:
     booster: bytes = field(repr=False)  # pickled, which unlike a saved model keeps its configuration
     history: History = field(repr=False)
 
+    def load_booster(self) -> xgboost.Booster:
+        """Unpickle the booster for the CPU. A rank can't do this itself, since a copy would broadcast to its peers."""
+        with xgboost.config_context(verbosity=0):  # one that was trained on a GPU warns where there is none
+            booster: xgboost.Booster = pickle.loads(self.booster)
+            gpu.configure(booster, on_gpu=False)
+        return booster
+
 
 def start_tracker(rank: Rank, ranks: int, host: str, port: int) -> dict[str, Any]:
     rank.tracker = xgboost.RabitTracker(ranks, host, port, sortby="task")
@@ -85,16 +93,21 @@ def start_tracker(rank: Rank, ranks: int, host: str, port: int) -> dict[str, Any
 
 def boost(rank: Rank, job: Boosting, view: View, threads: int, group: Mapping[str, Any] | None) -> Progress | None:
     """Train with the ranks of `group`, or alone. The first rank returns the result."""
+    if has_user_code := job.callbacks or job.objective or any(map(callable, job.metrics)):
+        rank.note_user_modules()  # now as well as at the end, since a file may be replaced during the fit
     train = rank.matrices[job.train].matrix
     train.set_info(feature_weights=np.empty(0) if job.feature_weights is None else job.feature_weights)
     own_margin = train.get_base_margin()
     evals = [rank.matrices[key].matrix for key in job.evals]
     params = {**job.params, "nthread": threads, "device": "cuda" if job.on_gpu else "cpu"}
-    if job.base is not None and isinstance(train, xgboost.QuantileDMatrix):
+    if named := [metric for metric in job.metrics if not callable(metric)]:
+        params["eval_metric"] = named
+    start = job.resume.load_booster() if job.resume else job.base
+    corrected = False
+    if start is not None and isinstance(train, xgboost.QuantileDMatrix):
         params |= {"tree_method": "hist", "max_bin": params.get("max_bin", 256)}  # not the base model's
-        _correct_margins(rank, job.base, view, train, threads)
-    rounds = _Rounds(rank, job, evals, view)
-    start = pickle.loads(job.resume.booster) if job.resume else job.base
+        corrected = _correct_margins(rank, start, view, train, threads)
+    rounds = _Rounds(rank, job, evals, view, params, train)
     # Left open if anything raises: closing it would wait for peers, and break their allreduce.
     communicator = None
     if group is not None:  # `coll_cfg.worker_port` may be a function, to be called here
@@ -103,7 +116,7 @@ def boost(rank: Rank, job: Boosting, view: View, threads: int, group: Mapping[st
             communicator.__enter__()
     leads = collective.get_rank() == 0
     booster = xgboost.train(
-        params | rounds.metric_params,
+        dict(params),
         train,
         job.rounds - rounds.done,
         evals=[(matrix, f"validation_{number}") for number, matrix in enumerate(evals)],
@@ -117,22 +130,43 @@ def boost(rank: Rank, job: Boosting, view: View, threads: int, group: Mapping[st
     if rank.tracker is not None:
         rank.tracker.wait_for()
         rank.tracker = None
-    if job.base is not None:
+    if corrected:
         train.set_base_margin(own_margin.reshape(train.num_row(), -1) if own_margin.size else own_margin)
-    return rounds.progress(booster) if leads else None
+    if has_user_code:
+        rank.note_user_modules()
+    return rounds.result(booster) if leads else None
 
 
-def _correct_margins(rank: Rank, base: xgboost.Booster, view: View, train: xgboost.DMatrix, threads: int) -> None:
-    """A model with other cuts scores a binned matrix wrongly. Add the difference as a base margin."""
-    base.set_param({"nthread": threads})
+def _correct_margins(rank: Rank, start: xgboost.Booster, view: View, train: xgboost.DMatrix, threads: int) -> bool:
+    """A model with other cuts scores a binned matrix wrongly. If `start` does, add the difference as a base margin."""
+    start.set_param({"nthread": threads, "device": "cpu"})
+    options: dict[str, Any] = {"validate_features": False}
     true = np.concatenate(
         [
-            base.inplace_predict(b.x, predict_type="margin", base_margin=b.roles.get("margin"), validate_features=False)
-            for b in rank.blocks(view)
+            start.inplace_predict(block.x, predict_type="margin", base_margin=block.roles.get("margin"), **options)
+            for block in rank.blocks(view)
         ]
     )
+    # Copies, since a booster caches its scores of a matrix.
+    if np.array_equal(true, start.copy().predict(train, output_margin=True, **options)):
+        return False
     train.set_base_margin(np.zeros_like(true))
-    train.set_base_margin(true - base.copy().predict(train, output_margin=True, validate_features=False))
+    train.set_base_margin(true - start.copy().predict(train, output_margin=True, **options))
+    return True
+
+
+def _metric_settings(booster: xgboost.Booster) -> tuple[list[dict[str, Any]], str]:
+    """A booster's metrics in its own order, and whether its default metric is turned off."""
+    learner = json.loads(booster.save_config())["learner"]
+    return learner["metrics"], learner["learner_train_param"]["disable_default_eval_metric"]
+
+
+def _set_metrics(booster: xgboost.Booster, configured: list[dict[str, Any]], no_default: str) -> None:
+    """Replace a booster's metrics, where `set_param` could only add to them."""
+    config = json.loads(booster.save_config())
+    config["learner"]["metrics"] = configured
+    config["learner"]["learner_train_param"]["disable_default_eval_metric"] = no_default
+    booster.load_config(json.dumps(config))
 
 
 def _objective(rank: Rank, function: Callable[..., Any]) -> Callable[[Array, xgboost.DMatrix], Any]:
@@ -152,17 +186,25 @@ def _objective(rank: Rank, function: Callable[..., Any]) -> Callable[[Array, xgb
 class _Rounds(TrainingCallback):
     """The only callback that XGBoost sees. It stops at the first that says so; here all get their say."""
 
-    def __init__(self, rank: Rank, job: Boosting, evals: Sequence[xgboost.DMatrix], view: View) -> None:
+    def __init__(
+        self,
+        rank: Rank,
+        job: Boosting,
+        evals: Sequence[xgboost.DMatrix],
+        view: View,
+        params: Mapping[str, Any],
+        train: xgboost.DMatrix,
+    ) -> None:
         super().__init__()
-        self._channel, self._job, self._schema = rank.channel, job, view.schema
+        self._channel, self._job = rank.channel, job
         grouped = view.schema.task == "rank"  # its metrics are means over groups, which XGBoost pools rightly
         self._evaluations = [metrics.Evaluation(matrix, grouped=grouped) for matrix in evals]
-        self._pooled = [m for m in job.metrics if m in metrics.POOLED and not grouped]
         self._custom = [m for m in job.metrics if callable(m)]
-        native = [m for m in job.metrics if isinstance(m, str) and m not in self._pooled]
-        self.metric_params: dict[str, Any] = {"eval_metric": native} if native else {}
-        if self._pooled:
-            self.metric_params["disable_default_eval_metric"] = True
+        # XGBoost settles the order of the metrics, which includes those of a model that is trained further.
+        with xgboost.config_context(verbosity=0):
+            self._metrics, self._no_default = _metric_settings(xgboost.Booster(dict(params), [train], job.base))
+        names = [metric["name"] for metric in self._metrics]
+        self._pooled = {name: place for place, name in enumerate(names) if name in metrics.POOLED and not grouped}
         self._stopping = [EarlyStopping(rounds=job.early_stopping_rounds)] if job.early_stopping_rounds else []
         self.done = self._first = job.resume.rounds if job.resume else 0
         self._history: History = job.resume.history if job.resume else {}
@@ -171,13 +213,20 @@ class _Rounds(TrainingCallback):
 
     def progress(self, booster: xgboost.Booster) -> Progress:
         history = {name: {metric: list(log) for metric, log in logs.items()} for name, logs in self._history.items()}
-        if self._job.on_gpu:  # the client may have no GPU
-            booster = booster.copy()
-            gpu.configure(booster, on_gpu=False)
         return Progress(self.done, pickle.dumps(booster), history)
 
+    def result(self, booster: xgboost.Booster) -> Progress:
+        """The finished booster, with the metrics that plain XGBoost's would have."""
+        if self._pooled:
+            _set_metrics(booster, self._metrics, self._no_default)
+        return self.progress(booster)
+
     def before_training(self, model: Any) -> Any:
+        if self._pooled:
+            _set_metrics(model, [metric for metric in self._metrics if metric["name"] not in self._pooled], "1")
         gpu.configure(model, self._job.on_gpu)
+        if "updater" in self._job.params:  # XGBoost forgets it whenever another parameter is set without it
+            model.set_param("updater", self._job.params["updater"])
         model.set_attr(best_iteration=None, best_score=None)
         # Callbacks count rounds from the model's length at the start, so show them that model.
         origin = model.num_boosted_rounds() - self._first
@@ -235,17 +284,16 @@ class _Rounds(TrainingCallback):
     def _evaluate(
         self, model: xgboost.Booster, evaluation: metrics.Evaluation, native: dict[str, Any]
     ) -> dict[str, float]:
-        scores = {name: float(value) for name, value in native.items()}
+        ordered = [(name, float(value)) for name, value in native.items()]
         matrix = evaluation.matrix
         if self._pooled:
             if self._job.params.get("objective") == "multi:softmax":
                 predicted = probabilities(model.predict(matrix, output_margin=True), multiclass=True)
             else:
                 predicted = model.predict(matrix)
-            scores |= {str(name): evaluation.pooled(str(name), predicted) for name in self._pooled}
-            order = [name for name in self._job.metrics if name in scores]
-            if len(order) == len(scores):
-                scores = {str(name): scores[str(name)] for name in order}
+            for name, place in self._pooled.items():
+                ordered.insert(place, (name, evaluation.pooled(name, predicted)))
+        scores = dict(ordered)
         if self._custom:
             apply = evaluation.prepare_custom(model.predict(matrix, output_margin=self._job.objective is not None))
             for metric in self._custom:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
@@ -27,26 +28,31 @@ _FIELDS = {
 }
 
 
-def begin(rank: Rank, keys: Sequence[str], view: View, spare_bytes: int) -> tuple[list[str], Census]:
-    """Count the training rows, whose key is the first, and say which of a fit's matrices are built.
+def begin(
+    rank: Rank, keys: Sequence[str], view: View, spare_bytes: int, config: Mapping[str, Any]
+) -> tuple[dict[str, Counter[str]], Census]:
+    """Count the training rows, whose key is the first, and give the unseen categories of each matrix that is built.
 
-    Other fits' matrices stay only if the whole rank is smaller than `spare_bytes`.
+    Other fits' matrices stay only if the whole rank is smaller than `spare_bytes`. XGBoost's global `config`
+    holds until the turn ends.
     """
+    xgboost.set_config(**config)
     if psutil.Process().memory_info().rss > spare_bytes and not rank.matrices.keys() <= set(keys):
         rank.matrices = {key: cached for key, cached in rank.matrices.items() if key in keys}
         return_memory()
     if keys[0] not in rank.censuses:
         rank.censuses[keys[0]] = _census(rank, view)
-    return [key for key in keys if key in rank.matrices], rank.censuses[keys[0]]
+    return {key: rank.matrices[key].unseen for key in keys if key in rank.matrices}, rank.censuses[keys[0]]
 
 
 def _census(rank: Rank, view: View) -> Census:
     rows = blocks = 0
     totals = np.zeros((2, len(view.schema.features)))
-    for block in rank.blocks(view):
+    unseen = Counter[str]()
+    for block in rank.blocks(view, unseen):
         rows, blocks = rows + block.x.shape[0], blocks + 1
         totals += bins.totals(block.x, block.roles.get("weight"))
-    return Census(rows, blocks, totals)
+    return Census(rows, blocks, totals, unseen)
 
 
 def summarise(rank: Rank, view: View, steps: Array, max_bin: int) -> bins.Summary:
@@ -75,7 +81,7 @@ def build_binned(
     kind = xgboost.ExtMemQuantileDMatrix if page_cells else xgboost.QuantileDMatrix
     matrix = kind(feeder, ref=reference, **common)
     _full_indices.cache_clear()
-    _keep(rank, key, view, matrix, feeder.take_roles())
+    _keep(rank, key, view, matrix, feeder.take_roles(), Counter())
     return_memory()  # the batches' buffers, before boosting takes its own
 
 
@@ -85,19 +91,21 @@ def _pages(blocks: Iterator[Block], cells: int) -> Iterator[Block]:
         yield Block(0, stack([part.x for part in parts]), _joined([part.roles for part in parts]))
 
 
-def build_raw(rank: Rank, key: str, view: View, like: Mapping[str, int], named: bool, threads: int) -> None:
+def build_raw(rank: Rank, key: str, view: View, like: Mapping[str, int], named: bool, threads: int) -> Counter[str]:
     """Keep the values as they are: for evaluation, which bins would falsify, and for other tree methods.
 
-    `like` gives the width of each role, for a rank that must make up a row.
+    `like` gives the width of each role, for a rank that must make up a row. Returns how many cells of each
+    column hold a category that the model doesn't know.
     """
-    schema = view.schema
-    blocks = list(rank.blocks(view)) or [_padding(schema, like)]
+    schema, unseen = view.schema, Counter[str]()
+    blocks = list(rank.blocks(view, unseen)) or [_padding(schema, like)]
     roles = _joined([block.roles for block in blocks])
     x = stack([block.x for block in blocks])
     del blocks
     data = _named(x, schema) if named and schema.categories else x
     matrix = xgboost.DMatrix(data, feature_types=schema.xgboost_types, nthread=threads, enable_categorical=True)
-    _keep(rank, key, view, matrix, roles)
+    _keep(rank, key, view, matrix, roles, unseen)
+    return unseen
 
 
 def _padding(schema: Schema, like: Mapping[str, int]) -> Block:
@@ -107,7 +115,9 @@ def _padding(schema: Schema, like: Mapping[str, int]) -> Block:
     return Block(0, np.full((1, len(schema.features)), np.nan, np.float32), roles)
 
 
-def _keep(rank: Rank, key: str, view: View, matrix: xgboost.DMatrix, roles: dict[str, Array]) -> None:
+def _keep(
+    rank: Rank, key: str, view: View, matrix: xgboost.DMatrix, roles: dict[str, Array], unseen: Counter[str]
+) -> None:
     if view.schema.task == "rank":
         groups = roles["group"]
         firsts = np.flatnonzero(np.concatenate([[True], groups[1:] != groups[:-1]]))
@@ -118,7 +128,7 @@ def _keep(rank: Rank, key: str, view: View, matrix: xgboost.DMatrix, roles: dict
     matrix.set_info(**fields)
     matrix.feature_names = view.schema.xgboost_names
     matrix.feature_types = view.schema.xgboost_types
-    rank.matrices[key] = Cached(frozenset(view.shards), matrix)
+    rank.matrices[key] = Cached(frozenset(view.shards), matrix, unseen)
 
 
 def _joined(parts: Iterable[Mapping[str, Array]]) -> dict[str, Array]:

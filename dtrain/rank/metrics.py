@@ -34,12 +34,15 @@ def gather(values: Array) -> Array:
     return total(everything)
 
 
-def area(name: str, scores: Array, positive: Array, weight: Array | None) -> tuple[float, float]:
-    """ROC AUC or average precision as scikit-learn defines them, and the positives' weight."""
-    hits, hit_mass = _cumulative(scores, positive, weight)
-    misses, miss_mass = _cumulative(scores, ~positive, weight)
+def area(name: str, scores: Array, label: Array, weight: Array | None) -> tuple[float, float]:
+    """The area under the ROC or precision-recall curve as XGBoost defines it, and the positives' weight.
+
+    A row with the label 0.8 counts as 0.8 of a positive and 0.2 of a negative.
+    """
+    hits, hit_mass = _cumulative(scores, label, weight)
+    misses, miss_mass = _cumulative(scores, 1 - label, weight)
     count, hit_total, miss_total = total(np.array([len(hits), hit_mass[-1], miss_mass[-1]], np.float64))
-    if not hit_total or (name == "auc" and not miss_total):
+    if hit_total <= 0 or miss_total <= 0:
         return float("nan"), hit_total
     chosen = hits
     if count > _MOST_THRESHOLDS:
@@ -56,17 +59,27 @@ def area(name: str, scores: Array, positive: Array, weight: Array | None) -> tup
     gained = np.diff(hit_below)
     if name == "auc":
         return float((gained * (miss_below[:-1] + miss_below[1:])).sum() / (2 * hit_total * miss_total)), hit_total
-    found, wrong = hit_total - hit_below[:-1], miss_total - miss_below[:-1]
-    some = gained > 0
-    return float((gained[some] * found[some] / (found + wrong)[some]).sum() / hit_total), hit_total
+    steps = np.flatnonzero(gained > 0)
+    found, wrong = hit_below[-1] - hit_below[steps + 1], miss_below[-1] - miss_below[steps + 1]
+    return _precision_integral(found, wrong, gained[steps], np.diff(miss_below)[steps]) / hit_total, hit_total
 
 
-def _cumulative(scores: Array, chosen: Array, weight: Array | None) -> tuple[Array, Array]:
-    scores = scores[chosen]
-    if weight is None:
+def _precision_integral(found: Array, wrong: Array, more_found: Array, more_wrong: Array) -> float:
+    """Integrate precision over the positives found, where each step adds positives and negatives at a steady rate."""
+    rows, more_rows = found + wrong, more_found + more_wrong
+    step_precision = more_found / more_rows
+    growth = np.log1p(more_rows / np.where(rows > 0, rows, np.inf))
+    return float((step_precision * (more_found + (found - step_precision * rows) * growth)).sum())
+
+
+def _cumulative(scores: Array, share: Array, weight: Array | None) -> tuple[Array, Array]:
+    """The sorted scores of the rows that have a share in a class, and their running weight in it."""
+    chosen = share != 0
+    scores, mass = scores[chosen], share[chosen] if weight is None else share[chosen] * weight[chosen]
+    if (mass == 1).all():
         return np.sort(scores), np.arange(len(scores) + 1, dtype=np.float64)
     order = np.argsort(scores)
-    return scores[order], np.concatenate([[0], np.cumsum(weight[chosen][order], dtype=np.float64)])
+    return scores[order], np.concatenate([[0], np.cumsum(mass[order], dtype=np.float64)])
 
 
 class Evaluation:
@@ -88,12 +101,13 @@ class Evaluation:
     def pooled(self, name: str, scores: Array) -> float:
         label, weight = self._label, self._weight
         if scores.ndim == 1:
-            return area(name, scores, label > 0.5, weight)[0]
+            return area(name, scores, label, weight)[0]
         if label.ndim == 2:
-            return float(np.mean([area(name, s, y > 0.5, weight)[0] for s, y in zip(scores.T, label.T, strict=True)]))
-        # Each class against the rest, weighted by its share, as in XGBoost.
-        areas, shares = np.array([area(name, s, label == k, weight) for k, s in enumerate(scores.T)]).T
-        return float(np.average(areas[shares > 0], weights=shares[shares > 0]))
+            return float(np.mean([area(name, s, y, weight)[0] for s, y in zip(scores.T, label.T, strict=True)]))
+        # Each class against the rest. A class that these rows lack is passed over, where XGBoost would give NaN.
+        areas, shares = np.array([area(name, s, (label == k) * 1.0, weight) for k, s in enumerate(scores.T)]).T
+        present = shares > 0
+        return float(np.average(areas[present], weights=shares[present] if name == "auc" else None))
 
     @cached_property
     def _everyone(self) -> tuple[int, Array, Array | None, Array]:

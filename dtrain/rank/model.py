@@ -38,7 +38,7 @@ class Model:
         return cls(booster, schema)
 
     @classmethod
-    def of(cls, booster: xgboost.Booster, task: Task | None = None, missing: float | None = None) -> Model:
+    def of(cls, booster: xgboost.Booster, task: Task | None = None) -> Model:
         """Take any booster. For one that dtrain didn't train, the schema is what XGBoost knows."""
         if (text := booster.attr(_ATTRIBUTE)) is not None:
             return cls(booster, Schema.from_json(text))
@@ -54,8 +54,6 @@ class Model:
         types = dict(zip(columns, booster.feature_types or (), strict=False))
         coded = [name for name, kind in types.items() if kind == "c" and name not in categories]
         schema = Schema(task, columns, booster.feature_names is not None, categories, coded)
-        if missing is not None and not np.isnan(missing):
-            schema = replace(schema, missing=missing)
         if task == "classify":
             sizes = learner["learner_model_param"]
             classes = list(range(max(int(sizes["num_class"]), 2)))
@@ -75,6 +73,12 @@ class Model:
         except ValueError:
             raise InputError(f"{name} isn't a whole XGBoost model in JSON or UBJSON.") from None
         return cls.of(booster, task)
+
+    def with_missing(self, missing: float | None) -> Model:
+        """The same model, taking `missing` as the missing value. None and NaN leave the model's own in force."""
+        if missing is None or np.isnan(missing) or missing == self.schema.missing:
+            return self
+        return replace(self, schema=replace(self.schema, missing=float(missing)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write an ordinary XGBoost model, cut at the best round, which `Booster.predict` would ignore."""
@@ -101,12 +105,18 @@ class Model:
         return json.loads(self.booster.save_config())["learner"]
 
     @property
-    def objective(self) -> str:
-        return str(self._learner["objective"]["name"])
+    def kinds(self) -> dict[str, str]:
+        """The parameters "objective" and "booster", which are the two that a model file holds."""
+        return {"objective": self._learner["objective"]["name"], "booster": self._learner["gradient_booster"]["name"]}
+
+    @property
+    def monotone_constraints(self) -> str:
+        trees = self._learner["gradient_booster"]
+        return str(trees.get("gbtree", trees).get("tree_train_param", {}).get("monotone_constraints", "()"))
 
     @property
     def _is_linear(self) -> bool:
-        return bool(self._learner["gradient_booster"]["name"] == "gblinear")
+        return self.kinds["booster"] == "gblinear"
 
     def importance(self, most: int = 30) -> dict[str, float]:
         """The leading features' shares of the gain of all splits."""
@@ -136,7 +146,7 @@ class Model:
         if not self._is_linear:
             options["iteration_range"] = (first, last or self.best_rounds)
         classify = schema.task == "classify" and kind in ("value", "proba")
-        raw = kind == "margin" or (classify and self.objective in ("multi:softmax", "binary:logitraw"))
+        raw = kind == "margin" or (classify and self.kinds["objective"] in ("multi:softmax", "binary:logitraw"))
         scores: Array
         if kind in ("leaf", "shap") or self._is_linear:
             matrix = xgboost.DMatrix(x, base_margin=margin, feature_types=schema.xgboost_types, enable_categorical=True)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import ctypes
 import gc
 import os
+import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,7 +16,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from dtrain import scratch
+from dtrain import freshness, scratch
 from dtrain.data import prepare
 from dtrain.data.batch import Array, Batch, Matrix, concat
 from dtrain.data.schema import Schema
@@ -36,6 +38,7 @@ class View:
     slots: Sequence[Slot]
     schema: Schema
     fold: Fold | None = None
+    muted: Sequence[int] = ()  # features that are made constant, so that no tree splits on them
 
     @property
     def shards(self) -> list[str]:
@@ -56,12 +59,14 @@ class Census:
     rows: int
     blocks: int
     totals: Array
+    unseen: Counter[str]  # by column, the cells whose category the model doesn't know
 
 
 @dataclass(frozen=True)
 class Cached:
     shards: frozenset[str]
     matrix: xgboost.DMatrix
+    unseen: Counter[str]
 
 
 class Rank:
@@ -73,15 +78,22 @@ class Rank:
         self.censuses: dict[str, Census] = {}
         self.model: Model | None = None
         self.tracker: xgboost.RabitTracker | None = None
+        self._own_modules = set(sys.modules)
+        self._user_modules: dict[str, freshness.Stamp] = {}
 
-    def tidy(self, live: frozenset[str]) -> frozenset[str]:
+    def note_user_modules(self) -> None:
+        """Remember the files that the user's code has imported, so that the worker can tell when they change."""
+        self._user_modules |= freshness.stamps(sys.modules.keys() - self._own_modules - self._user_modules.keys())
+
+    def tidy(self, live: frozenset[str]) -> tuple[frozenset[str], dict[str, freshness.Stamp]]:
+        """Forget all but what comes from the live shards. Returns those still in use, and the user's modules."""
         if self.tracker is not None:
             os._exit(0)  # its fit was cancelled, and a tracker that nobody has joined can't be freed
         self.model = None
         self.matrices = {key: kept for key, kept in self.matrices.items() if kept.shards and kept.shards <= live}
         self.censuses = {key: census for key, census in self.censuses.items() if key in self.matrices}
         return_memory()
-        return frozenset().union(*(cached.shards for cached in self.matrices.values()))
+        return frozenset().union(*(cached.shards for cached in self.matrices.values())), self._user_modules
 
     def cache_prefix(self, key: str) -> str:
         """Where XGBoost may keep a matrix on disk. The worker removes the folder when this process ends."""
@@ -93,7 +105,7 @@ class Rank:
         batch: Batch = unpack(read_blob(self.descriptors[slot.shard], slot.offset, slot.size))
         return batch
 
-    def blocks(self, view: View) -> Iterator[Block]:
+    def blocks(self, view: View, unseen: Counter[str] | None = None) -> Iterator[Block]:
         """A block is a batch or, for a ranker, a bucket of whole groups in order."""
         schema = view.schema
         slots = sorted(view.slots, key=lambda slot: (slot.bucket or 0, slot.start))
@@ -108,7 +120,10 @@ class Rank:
                     role: prepare.labels(column, schema) if role == "label" else np.asarray(column)
                     for role, column in batch.roles.items()
                 }
-                yield Block(seed, prepare.features(batch, schema), roles)
+                x = prepare.features(batch, schema, unseen)
+                if view.muted:
+                    x[:, list(view.muted)] = 0
+                yield Block(seed, x, roles)
 
 
 def held_rows(batch: Batch, start: int, fold: Fold, schema: Schema) -> Array:

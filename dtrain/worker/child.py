@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from dtrain import gpu, scratch
+from dtrain import freshness, gpu, scratch
 from dtrain.activity import Activity, Clock
 from dtrain.messages import Event, Failure, Job, Order, Pulse, Reply, Tidy
 from dtrain.wire import LENGTH, Blob, pack, unpack
@@ -45,6 +45,8 @@ class Child:
         self.used_at = clock.now()
         self.alive = True
         self._threads, self._clock, self._listener = threads, clock, listener
+        self._inherited = list(sys.path), dict(os.environ)
+        self._user_modules: dict[str, freshness.Stamp] = {}
         self._cache = scratch.new_name(directory)
         self._loop = asyncio.get_running_loop()
         self._socket, their_socket = socket.socketpair()
@@ -84,7 +86,7 @@ class Child:
         return result
 
     async def tidy(self, live: frozenset[str]) -> None:
-        holds = await self._exchange([pack(Tidy(live))], [], lambda: None)
+        holds, self._user_modules = await self._exchange([pack(Tidy(live))], [], lambda: None)
         if holds != self.holds or not self.settled_rss_bytes:
             self.holds, self.settled_rss_bytes = holds, self.rss_bytes()
 
@@ -134,6 +136,11 @@ class Child:
     @property
     def busy(self) -> bool:
         return not self._reply.done()
+
+    @property
+    def stale(self) -> bool:
+        """Whether the worker's path, environment or code has changed since the rank took them."""
+        return self._inherited != (sys.path, dict(os.environ)) or freshness.is_stale(self._user_modules)
 
     @property
     def stopped(self) -> bool:

@@ -30,8 +30,8 @@ def install(dask_worker: Worker) -> dict[str, str]:
             finally:
                 del supervisor.sessions[call]
 
-        async def read(slot: Slot) -> Blob:
-            return await supervisor.shards[slot.shard].read(slot.offset, slot.size)
+        async def read(slot: Slot, rows: range) -> Blob:
+            return await supervisor.shards[slot.shard].read(slot, rows)
 
         hooks.settle(dask_worker, supervisor, serve, read)
     return versions()

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any
 
 from dtrain import gpu
-from dtrain.data.batch import Array, rebatch
+from dtrain.data.batch import Array, Batch, concat, rebatch
 from dtrain.data.encode import Encoder, Source
 from dtrain.data.files import Files, FileSource
 from dtrain.data.memory import Tables
 from dtrain.data.output import Output, Scores
 from dtrain.data.paths import File
 from dtrain.data.profile import Profile
-from dtrain.data.schema import Schema
-from dtrain.data.split import cut
+from dtrain.data.schema import Schema, positions
+from dtrain.data.split import cut, packed
 from dtrain.messages import Slot
 from dtrain.wire import Blob, pack, unpack
 from dtrain.worker.session import Session
@@ -45,15 +47,41 @@ def one_file(options: Files, roles: Mapping[str, Any], file: Blob) -> Source:
 def stage(
     open_source: Callable[..., Source], schema: Schema | None, shard: str, session: Session, *parts: Any
 ) -> Staged:
-    """Append a partition to this worker's shard. The client evens the shards out afterwards."""
+    """Append a partition to this worker's shard, from which `assemble` later takes its rows."""
     encoder = Encoder(schema)
     slots = []
-    for items in cut(open_source(*parts).pieces(encoder), may_stay_whole=False):
-        offset = session.from_task(session.append(shard, *(blob for _, blob in items)))
-        for slot, _ in items:
-            slots.append(replace(slot, shard=shard, offset=offset))
-            offset += slot.size
+    for items in cut(open_source(*parts).pieces(encoder), by_group=False):
+        slots += session.from_task(_store(session, shard, items))
     return Staged(shard, slots, encoder.profile)
+
+
+async def assemble(
+    session: Session,
+    shard: str,
+    span: range,
+    staged: Sequence[tuple[str | None, Slot]],
+    names: tuple[str, ...] | None,
+    by_group: bool,
+) -> list[Slot]:
+    """Store the rows in `span` as one batch. They lie in `staged` slots, each on a peer or, for None, here."""
+    blobs = [
+        await session.read(peer, slot, range(span.start - slot.start, span.stop - slot.start)) for peer, slot in staged
+    ]
+
+    def join() -> list[tuple[Slot, Blob]]:
+        parts: list[Batch] = [unpack(blob) for blob in blobs]
+        for number, part in enumerate(parts):
+            if names and part.names and part.names != names:  # files may have their columns in different orders
+                parts[number] = part.with_columns(names, positions(names, part.names, "a partition"))
+        return packed(concat(parts), span.start, by_group=by_group)
+
+    return await _store(session, shard, await asyncio.to_thread(join))
+
+
+async def _store(session: Session, shard: str, items: Sequence[tuple[Slot, Blob]]) -> list[Slot]:
+    first = await session.append(shard, *(blob for _, blob in items))
+    offsets = accumulate((slot.size for slot, _ in items), initial=first)
+    return [replace(slot, shard=shard, offset=offset) for (slot, _), offset in zip(items, offsets, strict=False)]
 
 
 def predict(

@@ -199,8 +199,15 @@ class Session:
 
     async def pull(self, key: str, peer: str, slots: Sequence[Slot]) -> list[int]:
         """Copy batches from another worker's shards to the end of one here."""
+        return [await self.append(key, await self.read(peer, slot, range(slot.rows))) for slot in slots]
+
+    async def read(self, peer: str | None, slot: Slot, rows: range) -> Blob:
+        """Fetch those of a batch's rows that are in `rows`, from another worker or, for None, from this one."""
+        if peer is None:
+            self._check([slot.shard])
+            return await self.supervisor.shards[slot.shard].read(slot, rows)
         try:
-            return [await self.append(key, await hooks.read_from_peer(self.worker, peer, slot)) for slot in slots]
+            return await hooks.read_from_peer(self.worker, peer, slot, rows)
         except hooks.PeerLost as error:
             self.fail(Failure("peer", f"it couldn't fetch rows from {peer} ({error})"))
             raise

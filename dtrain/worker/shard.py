@@ -5,7 +5,8 @@ import os
 import tempfile
 from concurrent.futures import Executor
 
-from dtrain.wire import Blob, read_blob
+from dtrain.messages import Slot
+from dtrain.wire import Blob, pack, read_blob, unpack
 
 
 class Shard:
@@ -20,8 +21,15 @@ class Shard:
         await asyncio.wrap_future(self._disk.submit(self._write, blob.data, offset))
         return offset
 
-    async def read(self, offset: int, size: int) -> Blob:
-        return await asyncio.wrap_future(self._disk.submit(read_blob, self.file.fileno(), offset, size))
+    async def read(self, slot: Slot, rows: range) -> Blob:
+        """Read a batch, cut down to those of its rows that are in `rows`."""
+
+        def read() -> Blob:
+            blob = read_blob(self.file.fileno(), slot.offset, slot.size)
+            whole = rows.start <= 0 and rows.stop >= slot.rows
+            return blob if whole else pack(unpack(blob)[max(rows.start, 0) : rows.stop])
+
+        return await asyncio.wrap_future(self._disk.submit(read))
 
     def close(self) -> None:
         self._disk.submit(self.file.close)

@@ -78,8 +78,8 @@ class Supervisor:
     async def take_turn(self, session: Session) -> None:
         await self._turn.acquire()
         self.holder = session
-        if self.child is not None and (self.child.stopped or not self.child.rss_bytes()):  # frozen, or dying
-            self.child.kill()
+        if (child := self.child) is not None and (child.stopped or not child.rss_bytes() or child.stale):
+            child.kill()
         self.start_rank()
 
     async def end_turn(self, *, distrust: bool) -> None:

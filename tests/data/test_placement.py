@@ -23,9 +23,7 @@ def stored(sizes, label_sizes, grouped):
     starts = np.cumsum([0, *sizes])
     roles = {"label": Parts(lambda: np.split(numbers, np.cumsum(label_sizes)))} | ({"group": "g"} if grouped else {})
     source = Tables(Parts(lambda: [table.slice(at, size) for at, size in zip(starts, sizes, strict=False)]), roles)
-    return [
-        (slot, unpack(blob)) for items in cut(source.pieces(Encoder()), may_stay_whole=True) for slot, blob in items
-    ]
+    return [(slot, unpack(blob)) for items in cut(source.pieces(Encoder())) for slot, blob in items]
 
 
 @settings(max_examples=30)
