@@ -1,4 +1,4 @@
-"""Random fits, each compared with plain XGBoost's. DTRAIN_ORACLE_CASES sets how many; a case's id is its seed.
+"""Random fits, each compared with plain XGBoost's. DTRAIN_ORACLE_CASES is a number of seeds, or FIRST:END.
 
 Features have few distinct values, so both use the same bins and must grow the same trees.
 """
@@ -9,6 +9,7 @@ import pickle
 import random
 from dataclasses import dataclass
 
+import cloudpickle
 import dask.array as da
 import dask.dataframe as dd
 import numpy as np
@@ -105,7 +106,7 @@ def draw_case(seed):
     several = label in ("flags", "reals")
     kind = draw.choice(["pandas", "placed", "numpy"] if several else FRAME_KINDS + ARRAY_KINDS)
     columns = ["gaps", "integer", "flag"] + ["category", "text"] * (kind in FRAME_KINDS)
-    columns += ["numbered"] * (kind in FRAME_KINDS and kind != "polars")  # whose categories can only be text
+    columns += ["numbered"] * (kind in FRAME_KINDS and kind not in ("polars", "csv"))  # whose categories can only be text
     params = {"n_estimators": draw.randint(1, 6), "max_depth": draw.randint(1, 3), "objective": objective}
     params["min_child_weight"] = 3  # tiny leaves make splits of equal gain, between which rounding decides
     for chosen in draw.sample(PARAMETERS + ONE_RANK_PARAMETERS * (ranks == 1), draw.randint(0, 3)):
@@ -257,7 +258,7 @@ def trainer(shared_rig):
     shared_rig.assert_clean()
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("DTRAIN_ORACLE_CASES", "40"))))
+@pytest.mark.parametrize("seed", range(*map(int, os.environ.get("DTRAIN_ORACLE_CASES", "40").split(":"))))
 def test_fit_equals_plain_xgboosts(trainer, tmp_path, seed):
     print(case := draw_case(seed))
     rng, estimator = np.random.default_rng(seed), OBJECTIVES[case.objective][0]
@@ -287,7 +288,7 @@ def test_fit_equals_plain_xgboosts(trainer, tmp_path, seed):
             assert_same_scores(ours, loaded, *probe)
             return
         case "pickle":
-            ours = pickle.loads(pickle.dumps(ours))
+            ours = pickle.loads(cloudpickle.dumps(ours))
         case "clone":
             ours = trainer.fit(sklearn.clone(ours), **ours_given)
         case "continue":

@@ -2,6 +2,7 @@
 
 import pickle
 
+import distributed
 import numpy as np
 import pandas as pd
 import pytest
@@ -100,6 +101,11 @@ def test_adding_to_a_model_with_other_cuts(trainer):
     np.testing.assert_array_equal(before.predict_proba(fine), after.predict_proba(fine))
 
 
+def plain_aucpr(truth, scores, sample_weight):
+    matrix = xgboost.DMatrix(np.zeros((len(truth), 1)), truth, weight=sample_weight, base_margin=scores)
+    return float(xgboost.train({"eval_metric": "aucpr", "eta": 0}, matrix, 1).eval(matrix).split(":")[1])
+
+
 @pytest.mark.parametrize("weighted", [False, True])
 def test_metrics_cover_all_rows_though_the_positives_are_on_one_worker(trainer, weighted):
     valid, truth = table(seed=4)
@@ -110,7 +116,7 @@ def test_metrics_cover_all_rows_though_the_positives_are_on_one_worker(trainer, 
     trainer.fit(model, X, y, eval_set=[(valid, truth)], sample_weight_eval_set=[weight])
     scores, logs = model.predict_proba(valid)[:, 1], model.evals_result()["validation_0"]
     assert list(logs) == ["auc", "logloss", "aucpr", "brier_score_loss"]
-    references = [metrics.roc_auc_score, metrics.log_loss, metrics.average_precision_score, metrics.brier_score_loss]
+    references = [metrics.roc_auc_score, metrics.log_loss, plain_aucpr, metrics.brier_score_loss]
     for log, reference in zip(logs.values(), references, strict=True):
         assert log[-1] == pytest.approx(reference(truth, scores, sample_weight=weight), abs=1e-6)
 
@@ -211,8 +217,10 @@ def test_clone_pickle_and_client(rig, kind):
     assert model.get_params().keys() == stock(max_cached_hist_node=99).get_params().keys()
     model.client = rig.client
     model.fit(X, y, **({"qid": np.arange(ROWS) // 10} if kind is DaskXGBRanker else {}))
-    with rig.client.as_current():
-        assert model.client is rig.client
+    assert model.client is rig.client
+    with distributed.Client(scheduler_file=str(rig.file), set_as_default=False) as other, other.as_current():
+        assert (kind().client, model.client) == (other, rig.client)
+    assert kind().client is None
     assert len(model.report_.workers) == 3
     copy = pickle.loads(pickle.dumps(model))
     np.testing.assert_array_equal(copy.predict(X), model.predict(X))

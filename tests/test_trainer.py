@@ -132,6 +132,18 @@ def test_nothing_is_held_the_moment_a_fit_returns(rig, trainer):
     assert model.report_.residue == []
 
 
+def test_key_that_the_cluster_still_holds_is_reported_as_residue(rig, trainer):
+    keys = []
+
+    def hold_the_shard(done):
+        keys.append(key := next(key for key in rig.held() if key.startswith("dtrain-shard")))
+        rig.client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.client_desires_keys([key], "holder"))
+
+    model = trainer.fit(DaskXGBClassifier(n_estimators=1), *table(99), on_round=hold_the_shard)
+    rig.client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.client_releases_keys(keys, "holder"))
+    assert model.report_.residue == keys
+
+
 def test_scheduler_never_imports_xgboost_or_dtrain(rig, trainer):
     trainer.predict(trainer.fit(DaskXGBClassifier(n_estimators=2), *table()), table()[0])
     assert rig.client.run_on_scheduler(lambda: {"xgboost", "dtrain"} & __import__("sys").modules.keys()) == set()
@@ -175,7 +187,7 @@ X, y = table(200)
         ({"eval_metric": "awk"}, X, y, {}, "awk"),
         ({"tree_method": "gpu_hist"}, X, y, {}, 'tree_method="hist" with device="cuda"'),
         ({"early_stopping_rounds": 2}, X, y, {}, "needs an eval_set"),
-        ({"monotone_constraints": {"z": 1}}, X, y, {}, "Constrained features"),
+        ({"monotone_constraints": {"z": 1}}, X, y, {}, "No column 'z'"),
         ({}, X, y[:199], {}, "200 rows, but y has 199"),
         ({}, X, None, {}, "no label"),
         ({}, X, "z", {}, "No column 'z'"),

@@ -23,6 +23,13 @@ def nvmlDeviceGetMemoryInfo(handle): return SimpleNamespace(total=1 << 20 if han
 nvmlDeviceGetHandleByUUID = nvmlDeviceGetUUID = nvmlDeviceGetName = str
 """
 
+# Each rank runs XGBoost's CPU code in place of these device calls. All else is the GPU path's own.
+DEVICE_CALLS = """
+from dtrain import gpu
+gpu.to_device = lambda x: x
+gpu.configure = lambda booster, on_gpu: booster.set_param({"device": "cpu"})
+"""
+
 
 def test_no_gpu_is_an_error_in_every_interface(trainer, rig, tmp_path):
     model = trainer.fit(DaskXGBClassifier(n_estimators=1), X, y)
@@ -57,6 +64,22 @@ def test_choice_of_workers_and_no_silent_cpu_fit_when_cuda_fails(new_rig, tmp_pa
     (used,) = report.workers
     assert used.gpu_budget_bytes == 1 << 30 and report.peak_rss_bytes[f"gpu {used.name}"] == 7
     assert report.workers_left_out.keys() == devices.keys() - {used.name} and not report.rounds
+
+
+def test_several_rounds_with_checkpoints_on_two_gpus(new_rig, solo, tmp_path):
+    (tmp_path / "pynvml.py").write_text(NVML)
+    (tmp_path / "sitecustomize.py").write_text(DEVICE_CALLS)
+    rig = new_rig(0)
+    for name in ("GPU-A", "GPU-B"):
+        environment = {"PYTHONPATH": str(tmp_path), "DASK_DISTRIBUTED__DIAGNOSTICS__NVML": "False"}
+        rig.add(name, environment=environment | {"CUDA_VISIBLE_DEVICES": name})
+    rig.wait(["GPU-A", "GPU-B"])
+    path, expected = tmp_path / "checkpoint", solo.fit(DaskXGBClassifier(n_estimators=5), X, y).predict_proba(X)
+    with rig.trainer(stall_timeout=20) as trainer:
+        first = trainer.fit(DaskXGBClassifier(n_estimators=3, device="cuda"), X, y, checkpoint=path)
+        model = trainer.fit(DaskXGBClassifier(n_estimators=5, device="cuda"), X, y, resume=path)
+    assert [worker.gpu_budget_bytes for worker in first.report_.workers] == [1 << 30] * 2
+    np.testing.assert_allclose(model.predict_proba(X), expected, atol=1e-6)
 
 
 def test_rows_that_cannot_fit_the_gpu_are_refused(new_rig, tmp_path):
