@@ -23,12 +23,12 @@ from sklearn import metrics
 from dtrain import gpu
 from dtrain.client.call import Cluster
 from dtrain.client.checkpoint import Checkpoint
-from dtrain.client.collections import gather
 from dtrain.client.dataset import Dataset
 from dtrain.client.fit import Plan, fit
 from dtrain.client.predict import predict
 from dtrain.client.recipe import Recipe
 from dtrain.client.sources import Input, open_input
+from dtrain.client.truth import predict_with_truth
 from dtrain.cluster import private
 from dtrain.data.output import Output
 from dtrain.data.schema import Task
@@ -154,8 +154,7 @@ class Estimator(_Base):
 
     def _scored(self, metric: Callable[..., Any], X: Any, y: Any, sample_weight: Any) -> float:
         def score(cluster: Cluster | None) -> float:
-            columns = (y, predict(cluster, self.model, Output("value"), X), sample_weight)
-            truth, predicted, weight = (gather(cluster.client, c) if cluster else c for c in columns)
+            truth, predicted, weight = predict_with_truth(cluster, self.model, X, y, sample_weight)
             return float(metric(truth, predicted, sample_weight=weight))
 
         return self._on_cluster(score, needed=False)  # type: ignore[no-any-return]

@@ -81,6 +81,7 @@ class Call:
         self.cluster, self.recorder = cluster, recorder or Recorder(Display())
         self.id = uuid.uuid4().hex
         self.futures: list[distributed.Future] = []  # cancelled at the end, unless taken out
+        self.inputs: list[distributed.Future] = []  # only released at the end, since results may depend on them
         self.on_event: Callable[[Any, dict[str, int]], None] = lambda event, rss_bytes: None
         self.is_fit = False
         self._shards: dict[str, str] = {}  # the worker's address, by key
@@ -96,6 +97,8 @@ class Call:
         try:
             self.recorder.enter("release")
             self.cluster.cancel(self.futures)
+            for future in self.inputs:
+                future.release()
             self._finish(cleanly=error is None)
         finally:
             self._watch.stop()

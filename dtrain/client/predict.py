@@ -11,20 +11,20 @@ from operator import attrgetter
 from typing import Any
 
 import dask
+import distributed
 import numpy as np
 from more_itertools import constrained_batches
 
 from dtrain.client.call import Call, Cluster
-from dtrain.client.collections import Partitions, scatter
+from dtrain.client.collections import Partitions, StreamedCollections
 from dtrain.client.dataset import Dataset, Placement
 from dtrain.client.devices import able, join_able
 from dtrain.client.link import Link
 from dtrain.client.place import Balance
 from dtrain.client.sources import Input, WorkerFiles, open_input
-from dtrain.client.tasks import Work
+from dtrain.client.tasks import Work, scatter
 from dtrain.data.batch import FIRST_ROWS, Array, Batch, rebatch
 from dtrain.data.encode import Encoder, Source
-from dtrain.data.memory import Tables
 from dtrain.data.output import Output, Scores, describe_unseen
 from dtrain.data.split import Fold
 from dtrain.errors import InputError
@@ -111,25 +111,15 @@ def score_placed(
 def _predict_input(call: Call, model: Model, output: Output, features: Any, source: Input, unseen: Counter[str]) -> Any:
     schema = model.schema
     if isinstance(source, Partitions | WorkerFiles):
-        links, blank = join_able(call), model.blank(output)
-        _start(call, model, {link: [] for link in links})
-        work = Work(call, links, source)
-        function = partial(partitions.predict, work.open_source, schema, output, blank)
-        futures = work.submit(dict.fromkeys(links, function), parts=2)
-        facts = list(work.results(futures[1::2]))
-        for _, counts in facts:
-            unseen += counts
+        work, futures, lengths = score_on_workers(call, model, output, source, unseen)
         if isinstance(source, WorkerFiles):
-            return np.concatenate(list(work.results(futures[::2])))
-        futures, lengths = futures[::2], [rows for rows, _ in facts]
+            return np.concatenate(list(work.results(futures)))
     else:
         indexes: list[Any] = []
         if is_collection := dask.is_dask_collection(features):
-            assert isinstance(source, Tables)
+            assert isinstance(source, StreamedCollections)
             source.on_part = lambda part: indexes.append(getattr(part, "index", range(part.shape[0])))
-        parts = score_stream(call, model, [output], source, rebatch(source.pieces(Encoder(schema))))
-        values = _joined(parts, model, output, unseen)
-        blank = values[:0]
+        values = score_from_client(call, model, output, source, unseen)
         if not is_collection:
             return output.present(values, schema)
         lengths = [len(index) for index in indexes]
@@ -138,9 +128,31 @@ def _predict_input(call: Call, model: Model, output: Output, features: Any, sour
         futures = scatter(call, results, "dtrain-prediction")
     from dtrain.client.predictions import collection
 
-    result = collection(futures, lengths, features, output, schema, blank)
+    assert isinstance(source, Partitions | StreamedCollections)
+    result = collection(futures, lengths, source.graph.divisions, features, output, schema, model.blank(output))
     call.keep(futures)
     return result
+
+
+def score_on_workers(
+    call: Call, model: Model, output: Output, source: Partitions | WorkerFiles, unseen: Counter[str]
+) -> tuple[Work, list[distributed.Future], list[int]]:
+    """Score each piece where it is computed. Return the work, and each piece's scores and number of rows."""
+    links = join_able(call)
+    _start(call, model, {link: [] for link in links})
+    work = Work(call, links, source)
+    function = partial(partitions.predict, work.open_source, model.schema, output, model.blank(output))
+    futures = work.submit(dict.fromkeys(links, function), parts=2)
+    facts = list(work.results(futures[1::2]))
+    for _, counts in facts:
+        unseen += counts
+    return work, futures[::2], [rows for rows, _ in facts]
+
+
+def score_from_client(call: Call, model: Model, output: Output, source: Source, unseen: Counter[str]) -> Array:
+    """Send an input that this process reads to the workers, and return all its scores."""
+    parts = score_stream(call, model, [output], source, rebatch(source.pieces(Encoder(model.schema))))
+    return _joined(parts, model, output, unseen)
 
 
 def score_stream(

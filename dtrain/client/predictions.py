@@ -45,6 +45,7 @@ class PredictedSeries(_Direct, dd.Series):  # type: ignore[misc]
 def collection(
     futures: Sequence[distributed.Future],
     lengths: Sequence[int],
+    divisions: Sequence[Any] | None,
     like: Any,
     output: Output,
     schema: Schema,
@@ -55,7 +56,6 @@ def collection(
     meta = output.present(blank, schema, gpu.on_host(dd.utils.make_meta(like)).index if is_frame else None)
     graph: dict[Any, Any] = {future.key: future for future in futures}
     if isinstance(meta, pd.Series):
-        divisions = like.divisions if len(futures) == like.npartitions else (None,) * (len(futures) + 1)
         series = PredictedSeries(dd.from_graph(graph, meta, divisions, list(graph), "prediction").expr)
         series.made_of = series.__dask_keys__()[0][0], futures
         return series

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from operator import getitem
 from typing import Any
 
 import distributed
-from dask.task_spec import DataNode, Task, TaskRef
+from dask.task_spec import Alias, DataNode, Task, TaskRef
+from distributed.comm import get_address_host
 
 from dtrain import hooks
 from dtrain.client.call import Call
-from dtrain.client.collections import Partitions
+from dtrain.client.collections import FEATURES, Partitions
 from dtrain.client.link import Link
 from dtrain.client.sources import WorkerFiles
 from dtrain.data.encode import Source
@@ -27,11 +29,22 @@ class Work:
 
     def __init__(self, call: Call, links: Sequence[Link], source: Partitions | WorkerFiles) -> None:
         self._call, self._links = call, links
-        self._graph: dict[Any, Any] = {}
+        self._graph: Mapping[Any, Any] = {}
+        self._alongside: dict[str, Sequence[Any]] = {}
+        self.alongside: dict[str, list[distributed.Future]] = {}  # the graph's other collections, once submitted
         self.notes: list[str] = []
         self.open_source: Callable[..., Source]
         if isinstance(source, Partitions):
-            self._graph, keys = source.graph(call)
+            if len({get_address_host(link.address) for link in links}) > 1:
+                source.graph.check_runs_on_several_hosts()
+            # The client's data must not travel inside the graph. Its futures are never cancelled: that would
+            # cancel the results made from them, and Dask would drop the client.
+            data = source.graph.client_data()
+            futures = scatter(call, list(data.values()), "dtrain-input")
+            call.inputs += futures
+            graph = source.graph.with_futures(dict(zip(data, futures, strict=True)))
+            self._graph, self._alongside = graph.tasks, dict(graph.keys)
+            keys = zip(*(self._alongside.pop(name) for name in [FEATURES, *source.columns]), strict=True)
             self._arguments: list[Sequence[Any]] = [(n, *map(TaskRef, parts)) for n, parts in enumerate(keys)]
             self.open_source = partial(partitions.tables, list(source.columns), source.named)
         else:
@@ -54,10 +67,17 @@ class Work:
             items = [(f"dtrain-result-{token}", item, number) for item in range(parts)]
             graph |= {item: Task(item, getitem, TaskRef(key), item[1]) for item in items}
             keys += items or [key]
+        own_count = len(keys)
+        for name, targets in self._alongside.items():  # under keys of the call's own, which it may cancel
+            aliases = [Alias((f"dtrain-{name}-{token}", number), target) for number, target in enumerate(targets)]
+            graph |= {alias.key: alias for alias in aliases}
+            keys += [alias.key for alias in aliases]
         addresses = [link.address for link in self._links]
         futures: list[distributed.Future] = call.cluster.client.get(graph, keys, workers=addresses, sync=False)
         call.futures += futures
-        return futures
+        others = iter(futures[own_count:])
+        self.alongside = {name: [next(others) for _ in targets] for name, targets in self._alongside.items()}
+        return futures[:own_count]
 
     def results(self, futures: Sequence[distributed.Future]) -> Iterator[Any]:
         """Fetch small results in order, straight from the workers."""
@@ -73,3 +93,19 @@ class Work:
             except Exception as error:
                 raise InputError(f"Computing the input on the workers failed: {error!r}") from error
             call.recorder.display.advance((number + 1) / len(futures), "")
+
+
+def scatter(call: Call, values: Sequence[Any], prefix: str) -> list[distributed.Future]:
+    """Send values straight to the call's workers. Each stays for as long as its future or a task needs it."""
+    name, links = f"{prefix}-{uuid.uuid4().hex}", call.links
+    keys = [(name, number) for number in range(len(values))]
+    client = call.cluster.client
+    futures: dict[Any, distributed.Future] = {}
+    shares = [dict(zip(keys[at :: len(links)], values[at :: len(links)], strict=True)) for at in range(len(links))]
+    for sending in [
+        call.dask(partial(client.scatter, share, workers=[link.address], direct=True, asynchronous=True))
+        for link, share in zip(links, shares, strict=True)
+        if share
+    ]:
+        futures |= call.dask_result(sending)
+    return [futures[key] for key in keys]
