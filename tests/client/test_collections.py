@@ -6,10 +6,10 @@ import dask.dataframe as dd
 import distributed
 import numpy as np
 import pandas as pd
-import psutil
 import pytest
 import xgboost
 from harness import ROWS, table
+from tornado.iostream import IOStream, SSLIOStream
 
 import dtrain
 from dtrain import DaskXGBClassifier, DaskXGBRanker, DaskXGBRegressor, InputError
@@ -24,11 +24,25 @@ def client(rig):
         yield client
 
 
+@pytest.fixture
+def bytes_received(monkeypatch):
+    """Returns how much this process has read from Dask's connections. The kernel's counters leave sockets out."""
+    sizes = []
+    for kind in (IOStream, SSLIOStream):
+
+        def counted(stream, buffer, read=kind.read_from_fd):
+            sizes.append(size := read(stream, buffer))
+            return size
+
+        monkeypatch.setattr(kind, "read_from_fd", counted)
+    return lambda: sum(filter(None, sizes))
+
+
 def frames(X=X, y=y, rows=7000):
     return dd.from_pandas(X, chunksize=rows), dd.from_pandas(y, chunksize=rows)
 
 
-def from_files(folder, sizes=(0, 54_000, 3000, 3000, 0)):
+def from_files(folder, X=X, sizes=(0, 54_000, 3000, 3000, 0)):
     bounds = np.cumsum([0, *sizes])
     for number in range(len(sizes)):
         X.assign(y=y)[bounds[number] : bounds[number + 1]].to_parquet(folder / f"{number}.parquet")
@@ -37,26 +51,26 @@ def from_files(folder, sizes=(0, 54_000, 3000, 3000, 0)):
 
 
 KINDS = {
-    "from_pandas": lambda folder: frames(),
-    "steps on top": lambda folder: (
-        (frames()[0] + (frames()[0].a.min() - X.a.min())).repartition(npartitions=2),
-        frames()[1],
+    "from_pandas": lambda X, folder: frames(X),
+    "steps on top": lambda X, folder: (
+        (frames(X)[0] + (frames(X)[0].a.min() - X.a.min())).repartition(npartitions=2),
+        frames(X)[1],
     ),
-    "cut differently": lambda folder: (frames(rows=42_000)[0], frames(rows=30_000)[1]),
-    "arrays": lambda folder: (da.from_array(X.values, chunks=(9000, 3)), da.from_array(y.values, chunks=5000)),
-    "persisted": lambda folder: dask.persist(*frames()),
-    "persisted arrays": lambda folder: (
+    "cut differently": lambda X, folder: (frames(X, rows=42_000)[0], frames(X, rows=30_000)[1]),
+    "arrays": lambda X, folder: (da.from_array(X.values, chunks=(9000, 3)), da.from_array(y.values, chunks=5000)),
+    "persisted": lambda X, folder: dask.persist(*frames(X)),
+    "persisted arrays": lambda X, folder: (
         da.from_array(X.values, chunks=(9000, 3)).persist(),
         da.from_array(y.values, chunks=5000),
     ),
-    "half persisted": lambda folder: (frames()[0].persist(), frames()[1]),
-    "skewed files": from_files,
+    "half persisted": lambda X, folder: (frames(X)[0].persist(), frames(X)[1]),
+    "skewed files": lambda X, folder: from_files(folder, X),
 }
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_collections_give_the_plain_model(client, tmp_path, kind):
-    dX, dy = KINDS[kind](tmp_path)
+    dX, dy = KINDS[kind](X, tmp_path)
     model = DaskXGBClassifier(n_estimators=3).fit(dX, dy, eval_set=[(dX, dy)])
     rows = [worker.rows for worker in model.report_.workers]
     assert sum(rows) == ROWS and len(rows) == 3 and max(rows) < 0.5 * ROWS
@@ -66,6 +80,21 @@ def test_collections_give_the_plain_model(client, tmp_path, kind):
     np.testing.assert_allclose((proba[:, 1] * 2).compute(), 2 * EXPECTED[:, 1], atol=1e-6)
     np.testing.assert_array_equal(predicted.compute(), EXPECTED.argmax(axis=1))
     assert model.score(dX, dy) == pytest.approx((EXPECTED.argmax(axis=1) == y).mean())
+
+
+@pytest.fixture(scope="module")
+def unrounded(solo):
+    """Features with more distinct values than there are bins, and the scores of their fit from pandas."""
+    features = X + np.random.default_rng(1).uniform(-0.04, 0.04, X.shape).astype(np.float32)
+    return features, solo.fit(DaskXGBClassifier(n_estimators=3), features, y).predict_proba(features)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_collections_give_the_model_of_the_same_rows_in_pandas(client, tmp_path, unrounded, kind):
+    features, expected = unrounded
+    dX, dy = KINDS[kind](features, tmp_path)
+    model = DaskXGBClassifier(n_estimators=3).fit(dX, dy)
+    np.testing.assert_allclose(model.predict_proba(dX).compute(), expected, atol=1e-6)
 
 
 def test_predictions_keep_a_shuffled_index_with_repeats_and_own_their_keys(rig, client):
@@ -97,12 +126,13 @@ def test_no_rows_pass_through_the_scheduler(rig, client):
     assert peak() - before < 8 << 20
 
 
-def test_rows_that_workers_make_never_reach_the_client(client):
+def test_rows_that_workers_make_never_reach_the_client(client, bytes_received):
     made = da.random.default_rng(0).random((1_000_000, 20), chunks=(100_000, 20), dtype=np.float32)
-    read = psutil.Process().io_counters().read_chars
     with dtrain.Trainer(client) as trainer, trainer.place(made, made[:, 0]) as data:
         assert sum(data.rows_by_worker.values()) == 1_000_000
-    assert psutil.Process().io_counters().read_chars - read < made.nbytes / 20
+    assert bytes_received() < made.nbytes / 20
+    fetched = made.blocks[0].compute()  # the count does see rows that arrive
+    assert bytes_received() > max(0.8 * fetched.nbytes, made.nbytes / 20)
 
 
 def test_mismatched_partitions_are_refused(client):
