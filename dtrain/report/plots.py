@@ -5,28 +5,30 @@ from __future__ import annotations
 import base64
 import io
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeAlias
 
-import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 from matplotlib.ticker import MaxNLocator
 
 from dtrain.report.records import CrossValidationReport, FitReport, Report, SoakReport
+from dtrain.report.svg import svg_text
 
 Chart: TypeAlias = Callable[[Axes], None]
 _MIB = 1 << 20
 _MOST_WORKERS = 6
+_TEXT_POINTS, _TITLE_POINTS = 9, 11
 _FAULT = "#b3261e"
 
 
 class _Figure(Figure):
     def _repr_png_(self) -> bytes:
         """So that a notebook shows it without pyplot, which would keep every figure alive."""
-        return _rendered(self, "png")
+        self.savefig(image := io.BytesIO(), format="png")
+        return image.getvalue()
 
 
 def charts(report: Report) -> dict[str, list[Chart]]:
@@ -57,29 +59,32 @@ def figure(report: Report) -> Figure:
 
 def data_url(group: Sequence[Chart]) -> str:
     """For an <img>, in which nothing can run."""
-    return "data:image/svg+xml;base64," + base64.b64encode(_rendered(_drawn(group), "svg")).decode()
+    return "data:image/svg+xml;base64," + base64.b64encode(svg_text(_drawn(group)).encode()).decode()
 
 
 def _drawn(group: Sequence[Chart]) -> Figure:
     columns = max(min(len(group), 2), 1)
     rows = max(math.ceil(len(group) / columns), 1)
-    with matplotlib.rc_context({"text.parse_math": False, "font.size": 9}):  # a "$" in a name is only that
-        drawn = _Figure(figsize=(10, 3.3 * rows), layout="constrained")
-        for number, chart in enumerate(group, 1):
-            axes = drawn.add_subplot(rows, columns, number)
-            axes.spines[["top", "right"]].set_visible(False)
-            axes.grid(alpha=0.25)
-            chart(axes)
-            if axes.get_legend_handles_labels()[0]:
-                axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.17), ncols=6 // columns, frameon=False)
+    drawn = _Figure(figsize=(10, 3.3 * rows), layout="constrained")
+    for number, chart in enumerate(group, 1):
+        axes = drawn.add_subplot(rows, columns, number)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.25)
+        axes.tick_params(labelsize=_TEXT_POINTS)
+        chart(axes)
+        if axes.get_legend_handles_labels()[0]:
+            axes.legend(
+                loc="upper center",
+                bbox_to_anchor=(0.5, -0.17),
+                ncols=6 // columns,
+                frameon=False,
+                fontsize=_TEXT_POINTS,
+            )
+        # On each text, since Matplotlib's settings are shared with the user's own figures.
+        for text in axes.findobj(Text):
+            text.set_fontsize(_TITLE_POINTS if text is axes.title else _TEXT_POINTS)
+            text.set_parse_math(False)  # a "$" in a name is only that
     return drawn
-
-
-def _rendered(drawn: Figure, form: str) -> bytes:
-    # The browser draws an SVG's text, so a glyph that Matplotlib's font lacks is no loss.
-    with matplotlib.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings(action="ignore"):
-        drawn.savefig(image := io.BytesIO(), format=form)
-    return image.getvalue()
 
 
 def _workers(report: FitReport) -> list[str]:
