@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import socket
+import threading
 import time
 from contextlib import ExitStack, suppress
 
@@ -12,6 +12,7 @@ from distributed import Client, Security
 from distributed.comm import get_address_host_port
 
 from dtrain import credentials
+from dtrain.client.logs import muted
 from dtrain.errors import ClusterUnavailable, InputError
 
 _KNOCK_SECONDS, _CONNECT_SECONDS = 2.0, 10.0
@@ -47,7 +48,7 @@ def remote(
         raise ClusterUnavailable(
             f"No scheduler answers at {address} ({error or type(error).__name__}).\n{advice}"
         ) from None
-    stack.callback(close, client)
+    close_with(stack, client)
     return client
 
 
@@ -67,12 +68,16 @@ def knock(address: str, seconds: float) -> None:
             time.sleep(0.1)
 
 
-def close(client: Client) -> None:
-    """Quietly: if the scheduler has died, Dask logs a traceback of its attempt to reconnect."""
-    logger, mute = logging.getLogger("distributed.client"), logging.Filter("nothing")
-    logger.addFilter(mute)
-    try:
-        with suppress(OSError):  # a frozen scheduler never acknowledges
+def close_with(stack: ExitStack, client: Client) -> None:
+    """Close a client with the stack, quietly: if the scheduler has died, Dask logs its attempt to reconnect."""
+
+    async def own_thread() -> int:
+        return threading.get_ident()
+
+    thread_id = client.sync(own_thread)
+
+    def close() -> None:
+        with muted(thread_id), suppress(OSError):  # a frozen scheduler never acknowledges
             client.close(timeout=1)
-    finally:
-        logger.removeFilter(mute)
+
+    stack.callback(close)

@@ -2,20 +2,41 @@
 
 from __future__ import annotations
 
+import atexit
 import logging
 import tempfile
-import warnings
+import threading
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
-import dask
+import distributed.core
 from dask.system import CPU_COUNT
-from distributed import Client, LocalCluster
+from distributed import Client, Scheduler, SpecCluster, Worker
 
 from dtrain.client import connect
+from dtrain.client.logs import muted
 from dtrain.cluster.hosts import Workers, up
 from dtrain.cluster.launch import Launcher
 from dtrain.limits import Limits
+
+# The first cluster imports and registers parts of Dask, and another that starts meanwhile can find them half done.
+_starting = threading.Lock()
+
+
+class _NoPages:
+    """Dask has no setting for "no HTTP server"."""
+
+    def start_http_server(self, *_: Any, **__: Any) -> None:
+        """Start none."""
+
+
+class _Scheduler(_NoPages, Scheduler):  # type: ignore[misc]
+    pass
+
+
+class _Worker(_NoPages, Worker):  # type: ignore[misc]
+    pass
 
 
 def start(stack: ExitStack, workers: int | None, on_gpu: bool) -> Client:
@@ -33,28 +54,41 @@ def _embedded(stack: ExitStack, workers: int) -> Client:
 
     The work is done by ranks, which are subprocesses and never import the user's script.
     """
-    no_pages: dict[str, list[str]] = {"distributed.scheduler.http.routes": [], "distributed.worker.http.routes": []}
-    with dask.config.set(no_pages), warnings.catch_warnings(action="ignore"):
-        cluster = LocalCluster(
-            n_workers=workers,
-            threads_per_worker=max(CPU_COUNT // workers, 1),
-            processes=False,
-            protocol="inproc://",
-            memory_limit=0,  # or Dask would pause the worker over the user's own data
-            dashboard_address="127.0.0.1:0",
-            worker_dashboard_address="127.0.0.1:0",
-            scheduler_kwargs={"dashboard": False},
-            dashboard=False,
-            silence_logs=logging.ERROR,
-        )
-    stack.callback(cluster.close)
+    own = stack.enter_context(ExitStack())
+    own.callback(_forget_handlers)
+    thread_id = 0
 
-    async def stop_listening() -> None:
-        # Dask has no setting for "no HTTP server".
-        for node in [cluster.scheduler, *cluster.workers.values()]:
-            node.http_server.stop()
+    def scheduler() -> Scheduler:
+        """This is the first thing to run in the cluster's thread."""
+        nonlocal thread_id
+        own.enter_context(muted(thread_id := threading.get_ident(), below=logging.ERROR))
+        return _Scheduler(protocol="inproc://", dashboard=False)
 
-    cluster.sync(stop_listening)
-    client = Client(cluster.scheduler_address, set_as_default=False)
-    stack.callback(connect.close, client)
+    options = {
+        "nthreads": max(CPU_COUNT // workers, 1),
+        "protocol": "inproc://",
+        "memory_limit": 0,  # or Dask would pause the worker over the user's own data
+    }
+    with _starting:
+        cluster = SpecCluster({n: {"cls": _Worker, "options": options} for n in range(workers)}, {"cls": scheduler})
+        own.callback(cluster.close)
+        client = Client(cluster.scheduler_address, set_as_default=False)
+        connect.close_with(own, client)
+
+    def close_at_exit() -> None:
+        # The workers go first, since by now they can no longer drop a shard in the usual way, in a thread.
+        with muted(thread_id):
+            for worker in list(cluster.workers.values()):
+                cluster.sync(worker.close)
+            own.close()
+
+    atexit.register(close_at_exit)
+    own.callback(atexit.unregister, close_at_exit)
     return client
+
+
+def _forget_handlers() -> None:
+    """Empty Dask's caches of handlers' signatures, which would keep every closed scheduler and worker in memory."""
+    for function in list(vars(distributed.core).values()):
+        if hasattr(function, "cache_clear"):
+            function.cache_clear()

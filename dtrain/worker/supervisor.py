@@ -163,7 +163,11 @@ class Supervisor:
             session.fail(Failure("lost", "it was shut down or retired"))
         self.shelf.entries.clear()
         for key in list(self.shards):
-            self.drop_shard(key)
+            with suppress(RuntimeError):  # Python is exiting and runs no more threads, and the file closes with it
+                self.drop_shard(key)
         if self._watcher is not None:
             self._watcher.cancel()
         await self._kill()
+        with suppress(TimeoutError):  # the end of a turn still needs the thread
+            async with asyncio.timeout(_TIDY_SECONDS), self._turn:
+                self._disk.shutdown(wait=False)
