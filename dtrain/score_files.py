@@ -62,7 +62,7 @@ def score_files(
             display.advance(source.progress, f"{encoder.profile.rows:,} rows")
         if not encoder.profile.rows:
             raise InputError("The data has no rows.")
-    for remark in [*sorted(encoder.profile.notes), *describe_unseen(unseen)]:
+    for remark in [*encoder.profile.reading_notes(), *describe_unseen(unseen)]:
         recorder.note(remark)
     return encoder.profile.rows
 

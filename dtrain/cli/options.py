@@ -50,7 +50,7 @@ class _Param(click.ParamType):  # type: ignore[type-arg]
 reading = group(
     click.option("--drop", multiple=True, metavar="COL", help="Leave a column out. Repeatable."),
     click.option("--na", multiple=True, metavar="TEXT", help="One more spelling of a missing value. Repeatable."),
-    click.option("--encoding", default="utf-8", metavar="NAME", help="Of text files, if not UTF-8."),
+    click.option("--encoding", metavar="NAME", help="Of text files. By default the model's, or UTF-8."),
     click.option("--header/--no-header", default=None, help="Whether text files have one. Usually detected."),
     click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark, where it is ambiguous."),
     click.option("--date-order", type=click.Choice(["dmy", "mdy"]), help="For dates such as 01/02/2024."),

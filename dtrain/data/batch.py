@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+
+from dtrain.data.zones import Zoned
 
 # Here and in all else that a rank loads, Arrow is imported only for text: it adds 25 MiB to each rank.
 if TYPE_CHECKING:
@@ -60,6 +62,8 @@ class Batch:
     special: Mapping[int, Column]
     # What stands beside the features: label, weight, margin, group, lower, upper, row.
     roles: Mapping[str, Column]
+    # By position, the time zones of the dates in `special` that have any.
+    zoned: Mapping[int, Zoned] = field(default_factory=dict)
 
     @property
     def rows(self) -> int:
@@ -71,6 +75,7 @@ class Batch:
             take(self.x, rows),
             {position: column[rows] for position, column in self.special.items()},
             {role: column[rows] for role, column in self.roles.items()},
+            {position: replace(z, offset_seconds=z.offset_seconds[rows]) for position, z in self.zoned.items()},
         )
 
     def with_columns(self, names: tuple[str, ...], order: Sequence[int]) -> Batch:
@@ -137,7 +142,11 @@ def concat(batches: Sequence[Batch]) -> Batch:
         for position in sorted({position for b in batches for position in b.special})
     }
     roles = {role: join([b.roles[role] for b in batches]) for role in first.roles}
-    return Batch(first.names, stack([b.x for b in batches]), special, roles)
+    zoned = {
+        position: Zoned.joined([b.zoned.get(position) for b in batches], [b.rows for b in batches])
+        for position in {position for b in batches for position in b.zoned}
+    }
+    return Batch(first.names, stack([b.x for b in batches]), special, roles, zoned)
 
 
 def batch_rows(done: int, x: Matrix) -> int:

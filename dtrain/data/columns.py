@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from dtrain.data.batch import Array, Coded
+from dtrain.data.zones import Zoned
 from dtrain.errors import InputError
 
 _TICKS_A_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
@@ -19,10 +20,13 @@ _TICKS_A_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 @dataclass(frozen=True)
 class Dates:
     seconds: Array  # since 1970, on the column's own clock
+    zoned: Zoned | None = None
 
 
 def convert(values: Any, what: str, *, categorical: bool = False) -> Array | Coded | Dates:
     """Convert a NumPy, pandas or Arrow column. `what` names it in errors."""
+    if isinstance(values, Dates):
+        return values
     if not categorical and isinstance(getattr(values, "dtype", None), np.dtype) and values.dtype.kind in "biuf":
         return np.asarray(values)
     try:
@@ -39,6 +43,20 @@ def convert(values: Any, what: str, *, categorical: bool = False) -> Array | Cod
             f"{what} can't be used ({error}). It must hold numbers, dates or text, and only one of these. "
             "Convert it, or leave it out (--drop)."
         ) from None
+
+
+def column_name(label: object) -> str:
+    """Return the name for a pandas column label, which may have several levels."""
+    return " ".join(map(str, label)) if isinstance(label, tuple) else str(label)
+
+
+def as_integer_categories(column: Coded) -> Coded:
+    """Spell whole floats as integers. A gap turns pandas' integers into floats, which Arrow spells as 1e+10."""
+    if column.dtype not in ("float", "double"):
+        return column
+    numbers = column.names.cast(pa.float64()).to_pylist()
+    names = [str(int(number) if number.is_integer() else number) for number in numbers]
+    return replace(column, names=pa.array(names, pa.string()))
 
 
 def plain(column: Coded) -> Array | Coded:
@@ -83,19 +101,23 @@ def _numbers(array: pa.Array) -> Array:
 def _numbers_or_dates(array: pa.Array) -> Array | Dates:
     kind = array.type
     if types.is_date(kind):
-        return Dates(_seconds(array.cast(pa.timestamp("ms"))))
+        return Dates(in_seconds(array.cast(pa.timestamp("ms"))))
     if types.is_timestamp(kind):
-        return Dates(_seconds(pc.local_timestamp(array) if kind.tz else array))
+        if not kind.tz or array.null_count == len(array):
+            return Dates(in_seconds(array))
+        local = in_seconds(pc.local_timestamp(array))
+        return Dates(local, Zoned.in_zone(kind.tz, np.round(local - in_seconds(array))))
     if types.is_time(kind):
-        return _seconds(array.cast(pa.time64("ns")))
+        return in_seconds(array.cast(pa.time64("ns")))
     if types.is_duration(kind):
-        return _seconds(array)
+        return in_seconds(array)
     if types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind) or types.is_decimal(kind):
         return _numbers(array)
     raise pa.ArrowTypeError(f"its type is {kind}")
 
 
-def _seconds(array: pa.Array) -> Array:
+def in_seconds(array: pa.Array) -> Array:
+    """Convert timestamps, times or durations to seconds, with NaN for a missing one."""
     return _numbers(array.cast(pa.int64())) / _TICKS_A_SECOND[array.type.unit]
 
 

@@ -11,9 +11,10 @@ import numpy as np
 import xxhash
 
 from dtrain.data.batch import Array, Batch, Coded, Column, Matrix, widen
-from dtrain.data.columns import Dates, convert, missing_rows, plain
+from dtrain.data.columns import Dates, as_integer_categories, convert, missing_rows, plain
 from dtrain.data.profile import Profile, check_width, same_columns
 from dtrain.data.schema import Schema, positional_names
+from dtrain.data.zones import Zoned
 from dtrain.errors import InputError, listing
 
 _ROLE_NAMES = {"margin": "base margin", "lower": "lower bound", "upper": "upper bound"}
@@ -76,6 +77,7 @@ class Encoder:
         """Encode selected columns: a sequence of them, or an array of numbers with one in each row."""
         titles = names or positional_names(len(columns))
         special: dict[int, Column] = {}
+        zoned: dict[int, Zoned] = {}
         categorical = self.schema.categories if self.schema else {}
         with np.errstate(over="ignore"):
             if isinstance(columns, np.ndarray) and not categorical:
@@ -90,9 +92,13 @@ class Encoder:
                     column = convert(columns[position], what, categorical=name in categorical)
                     if isinstance(column, np.ndarray):
                         x[position] = exact[position] = column
+                    elif isinstance(column, Dates):
+                        x[position], special[position] = np.nan, column.seconds
+                        if column.zoned is not None:
+                            zoned[position] = column.zoned
                     else:
-                        x[position] = np.nan
-                        special[position] = column.seconds if isinstance(column, Dates) else column
+                        integers = name in categorical and "int" in categorical[name].dtype
+                        x[position], special[position] = np.nan, as_integer_categories(column) if integers else column
         present = np.full(len(x), x.shape[1])
         low, high = x.min(axis=1), x.max(axis=1)
         if len(gaps := np.flatnonzero(np.isnan(low))):
@@ -102,7 +108,7 @@ class Encoder:
         for position in np.flatnonzero(np.isinf(low) | np.isinf(high)).tolist():
             row = int(np.isinf(x[position]).argmax())
             raise _not_finite(origin.row(row), titles[position], exact[position][row])
-        batch = Batch(names, x.T, special, _roles(roles, origin))
+        batch = Batch(names, x.T, special, _roles(roles, origin), zoned)
         profile = Profile.of(batch, present, self.profile)
         if self.schema is None:
             # Only a column that spans few float32 steps can lose many of its values.

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import io
 import re
+from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
 
 from dtrain.data.batch import Array, Matrix
 from dtrain.data.paths import File
+from dtrain.data.tally import COMMENT_LINES
 from dtrain.errors import InputError
 
 _FIRST_LINE = re.compile(
@@ -22,8 +24,11 @@ def recognise(file: File) -> bool:
     return _FIRST_LINE.match(file.head(4096)) is not None
 
 
-def read(file: File) -> Iterator[tuple[Matrix, dict[str, Array], Array, float]]:
-    """The features, the label and group, the lines' numbers from 1, and the share of the file read."""
+def read(file: File, tally: Counter[str]) -> Iterator[tuple[Matrix, dict[str, Array], Array, float]]:
+    """Yield the features, the label and group, the lines' numbers from 1, and the share of the file read.
+
+    The lines that hold no row are counted in `tally`.
+    """
     from sklearn.datasets import load_svmlight_file
 
     done = 0
@@ -36,6 +41,7 @@ def read(file: File) -> Iterator[tuple[Matrix, dict[str, Array], Array, float]]:
             except (ValueError, OverflowError) as error:
                 raise InputError(f"{file.name}, lines {done + 1} to {done + len(piece)}: {error}") from None
             done += len(piece)
+            tally[COMMENT_LINES] += len(piece) - len(rows)
             if (np.abs(label) < 2**53).all() and (label == np.floor(label)).all():
                 label = label.astype(np.int64)
             if len(rows):

@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from dtrain import gpu
 from dtrain.data.batch import Batch, Column, batch_rows, is_sparse, join
+from dtrain.data.columns import column_name
 from dtrain.data.encode import Encoder, Origin, role_column
 from dtrain.data.schema import positions
 from dtrain.errors import InputError
@@ -210,7 +211,7 @@ def _slice(rows: Any, start: int, stop: int) -> Any:
 
 def _names(table: Any) -> list[str] | None:
     if is_pandas(table):
-        return [" ".join(map(str, n)) if isinstance(n, tuple) else str(n) for n in table.columns.tolist()]
+        return [column_name(label) for label in table.columns.tolist()]
     return table.column_names if isinstance(table, pa.Table) else None
 
 

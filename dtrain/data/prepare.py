@@ -37,6 +37,8 @@ def features(batch: Batch, schema: Schema, unseen: Counter[str] | None = None) -
             raise InputError(f"Column {name!r} holds {held}, but the model was trained on {wanted} there.")
         if wanted == "dates":
             seconds = column if isinstance(column, np.ndarray) else np.full(batch.rows, np.nan)
+            if name in schema.zones and position in batch.zoned:
+                seconds = batch.zoned[position].on_clock_of(schema.zones[name], seconds)
             x[row] = seconds / _DAY_SECONDS
             x[parts_at : parts_at + len(DATE_PARTS)] = _date_parts(seconds)
             parts_at += len(DATE_PARTS)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,7 +11,10 @@ import numpy as np
 import pyarrow as pa
 
 from dtrain.data.batch import Array, Batch, Coded, is_sparse, unique
-from dtrain.data.schema import Categories, FileHabits, Schema, Task, positional_names, positions
+from dtrain.data.habits import FileHabits
+from dtrain.data.schema import Categories, Schema, Task, positional_names, positions
+from dtrain.data.tally import describe_tally
+from dtrain.data.zones import common_zone
 from dtrain.errors import InputError, listing
 
 MAX_COLUMNS = 20_000
@@ -60,6 +64,7 @@ class Profile:
     cells: int = 0  # that aren't missing
     numeric: set[str] = field(default_factory=set)
     dates: set[str] = field(default_factory=set)
+    zones: dict[str, frozenset[str]] = field(default_factory=dict)  # of the date columns that have any
     text: dict[str, Vocabulary] = field(default_factory=dict)
     ids: set[str] = field(default_factory=set)
     blurred: set[str] = field(default_factory=set)  # float32 merges many of their values
@@ -68,6 +73,7 @@ class Profile:
     groups: Array | None = None  # likewise, up to FEW_GROUPS + 1
     file: FileHabits = field(default_factory=FileHabits)
     unlabeled: int = 0  # rows left out on request
+    lines: Counter[tuple[str, str]] = field(default_factory=Counter)  # passed over or filled in, by kind and file
     notes: set[str] = field(default_factory=set)
 
     @classmethod
@@ -88,6 +94,7 @@ class Profile:
             return new
         names = new.columns
         new.cells = int(present.sum())
+        new.zones = {names[position]: zoned.zones for position, zoned in batch.zoned.items()}
         new.numeric = {names[position] for position in np.flatnonzero(present)}
         for position, column in batch.special.items():
             if isinstance(column, Coded):
@@ -106,15 +113,20 @@ class Profile:
     def columns(self) -> tuple[str, ...]:
         return positional_names(self.width) if self.names is None else self.names
 
+    def count_lines(self, file: str, tally: Mapping[str, int]) -> None:
+        """Record how many lines of each kind a file's reader passed over or filled in."""
+        self.lines.update({(kind, file): count for kind, count in tally.items() if count})
+
     def add(self, other: Profile, where: str) -> None:
         self.unlabeled += other.unlabeled
         self.notes |= other.notes
+        self.lines.update(other.lines)
+        self.file = self.file.followed_by(other.file, where)
         self.offered = self.offered or other.offered
         if not other.rows:
             return
         if not self.rows:
             self.names, self.sparse, self.roles = other.names, other.sparse, other.roles
-            self.file = other.file if other.file.columns else self.file
         elif not self.sparse:
             same_columns(self.columns, other.columns, where)
         self.rows += other.rows
@@ -122,6 +134,7 @@ class Profile:
         self.width = max(self.width, other.width)
         self.numeric |= other.numeric
         self.dates |= other.dates
+        self.zones |= {name: zones.union(self.zones.get(name, ())) for name, zones in other.zones.items()}
         self.blurred |= other.blurred
         self.ids |= other.ids
         for name in other.text.keys() - self.ids:
@@ -192,6 +205,7 @@ class Profile:
             left_out=sorted(left_out),
             missing=missing,
             file=self.file,
+            zones={name: common_zone(self.zones[name]) for name in columns if name in self.zones},
         )
         return replace(schema, **self._classes()) if task == "classify" else schema
 
@@ -205,11 +219,20 @@ class Profile:
             raise InputError(f"Labels in several columns must be 0 or 1, but they hold {listing(classes)}.")
         return {"classes": classes, "classes_dtype": self.labels.dtype.name, "multilabel": multilabel}
 
+    def reading_notes(self) -> list[str]:
+        """Return the notes on files, lines and rows that were passed over, for data of any use."""
+        unlabeled = [f"Rows left out for having no label: {self.unlabeled:,}."] if self.unlabeled else []
+        return [*sorted(self.notes), *describe_tally(self.lines), *unlabeled]
+
     def remarks(self, schema: Schema) -> list[str]:
         """What a user should know about how the data was read."""
-        remarks = sorted(self.notes)
-        if self.unlabeled:
-            remarks.append(f"Rows left out for having no label: {self.unlabeled:,}.")
+        remarks = self.reading_notes()
+        remarks += [
+            f"Column {name!r} has times in {listing(sorted(zones))}, "
+            f"so its hours and days are those of {schema.zones[name]}."
+            for name, zones in self.zones.items()
+            if len(zones) > 1 and name in schema.zones
+        ]
         remarks += [
             f"Left out column {name!r}: nearly all its values differ, so it looks like an ID. "
             "To keep it, make it categorical (--categorical)."

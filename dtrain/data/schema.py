@@ -6,17 +6,19 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 
 from dtrain.data.batch import Array
+from dtrain.data.habits import ColumnFormat
+from dtrain.data.habits import FileHabits as FileHabits  # pickles of format 1 look for it here
 from dtrain.errors import InputError, listing
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # A date's own feature is days since 1970; these follow all the columns.
 DATE_PARTS = ("month", "day", "weekday", "hour")
 
@@ -34,16 +36,9 @@ class Categories:
 
         return pa.array(self.names, pa.string())
 
-
-@dataclass(frozen=True)
-class FileHabits:
-    """What the training files showed, so that prediction needn't guess."""
-
-    columns: Sequence[str] = ()
-    header: bool = True
-    label: str | None = None
-    na: Sequence[str] = ()
-    date_order: str | None = None
+    @cached_property
+    def lookup(self) -> frozenset[str]:
+        return frozenset(self.names)
 
 
 @dataclass(frozen=True)
@@ -60,6 +55,12 @@ class Schema:
     classes_dtype: str = "int64"
     multilabel: bool = False
     file: FileHabits = field(default_factory=FileHabits)
+    # The time zone of each date column that had one. Any other is read on the clock that it comes on.
+    zones: Mapping[str, str] = field(default_factory=dict)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Give defaults to the fields that a pickle of format 1 lacks."""
+        vars(self).update({"zones": {}, **state})
 
     @property
     def features(self) -> dict[str, str]:
@@ -107,7 +108,9 @@ class Schema:
                 f"The model has format {version}, but this dtrain reads up to {FORMAT_VERSION}. Upgrade dtrain."
             )
         fields["categories"] = {name: Categories(**value) for name, value in fields["categories"].items()}
-        fields["file"] = FileHabits(**fields["file"])
+        # Format 1 has no zones and fewer habits. Their defaults leave each file to show them, as format 1 did.
+        formats = {name: ColumnFormat(**form) for name, form in fields["file"].pop("formats", {}).items()}
+        fields["file"] = FileHabits(**fields["file"], formats=formats)
         return cls(**fields)
 
 

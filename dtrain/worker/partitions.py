@@ -36,12 +36,15 @@ def tables(roles: Sequence[str], named: Mapping[str, str], number: int, features
     return Tables(features, given, f"partition {number} of X", strict_index=True)
 
 
-def find_files(options: Files, session: Session) -> tuple[list[File], list[str]]:
-    return options.find()
+def find_files(options: Files, session: Session) -> tuple[list[tuple[File, File | None]], list[str]]:
+    """List the files, and pair each later one with the first, which sets how it is read. Also return any notes."""
+    (first, *others), notes = options.find()
+    return [(first, None), *((file, first) for file in others)], notes
 
 
-def one_file(options: Files, roles: Mapping[str, Any], file: Blob) -> Source:
-    return FileSource(options, roles, [unpack(file)])
+def one_file(options: Files, roles: Mapping[str, Any], pair: Blob) -> Source:
+    file, first = unpack(pair)
+    return FileSource(options, roles, [file], first=first)
 
 
 def stage(
