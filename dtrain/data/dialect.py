@@ -121,8 +121,14 @@ def _find_header(
     """Tell titles, the header and the data apart. Return the header, if there is one, and the data."""
     usual = [line for line in lines if len(line.cells) == width]
     least = max(line.used for line in usual[1:] or usual)
-    even = [line for line in lines if len(line.cells) >= least and line.used <= width]
-    fullest = max(line.filled for line in even)
+    fullest = max(line.filled for line in usual)
+
+    def is_even(line: Line) -> bool:
+        """Whether it differs from the usual width only by empty cells, and isn't a few words of a title."""
+        title = len(line.cells) < width and line.filled < max(fullest, 2) and not any(map(is_value, line.cells))
+        return len(line.cells) >= least and line.used <= width and not title
+
+    even = list(filter(is_even, lines))
     at = next(at for at, line in enumerate(lines) if line in even and line.filled > fullest / 2)
     before, first, after = lines[:at], lines[at], lines[at + 1 :]
     below = [line.padded(width) for line in even[even.index(first) + 1 :]]

@@ -34,11 +34,13 @@ def cell_bytes(cells: pa.Array) -> memoryview:
 
 def plain_numbers(cells: pa.Array, decimal: str | None, *, exact: bool = False) -> pa.Array | None:
     """Read cells that Arrow understands as they stand, or return None. `exact` keeps long integers apart."""
-    data = cell_bytes(cells)
     # A cast that fails is slow, so look at the first cells before trying.
-    if bytes(data[:1024]).replace(b"NaN", b"").replace(b"nan", b"").translate(None, b"0123456789.-+eE"):
-        return None
-    if decimal == "," and b"." in bytes(data):
+    start = bytes(cell_bytes(cells)[:1024]).replace(b"NaN", b"").replace(b"nan", b"")
+    return None if start.translate(None, b"0123456789.-+eE") else _cast(cells, decimal, exact)
+
+
+def _cast(cells: pa.Array, decimal: str | None, exact: bool) -> pa.Array | None:
+    if decimal == "," and any(map(bytes(cell_bytes(cells)).__contains__, b".,")):
         return None
     with suppress(pa.ArrowInvalid):
         long = exact and pc.max(pc.binary_length(cells)).as_py() > 15 and share(cells, r"^-?\d{1,18}$") == 1
@@ -48,7 +50,7 @@ def plain_numbers(cells: pa.Array, decimal: str | None, *, exact: bool = False) 
 
 def numbers(cells: pa.Array, decimal: str | None, *, exact: bool = False) -> pa.Array:
     """Read trimmed cells; what is no number becomes null. With no `decimal`, that includes any with a comma."""
-    if (plain := plain_numbers(cells, decimal, exact=exact)) is not None:
+    if share(cells.drop_null()[:8], NUMBER) == 1 and (plain := _cast(cells, decimal, exact)) is not None:
         return plain
     bare, thousands = without_ornaments(cells), "." if decimal == "," else ","
     if decimal:
