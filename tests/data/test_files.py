@@ -37,16 +37,6 @@ def read(paths, label="y", **options):
     return np.column_stack([x, prepare.labels(batch.roles["label"], schema)]), schema
 
 
-@pytest.fixture
-def save(tmp_path):
-    def save(content, name="data.csv"):
-        (path := tmp_path / name).parent.mkdir(exist_ok=True)
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return path
-
-    return save
-
-
 def test_the_clean_file(save):
     values, schema = read(save(CLEAN))
     assert (list(schema.features)[:5], schema.classes) == (["size", "day", "kind", "count", "day.month"], ["no", "yes"])
@@ -134,7 +124,8 @@ def test_folders_named_key_value_are_columns(tmp_path):
     pd.DataFrame({"x": [1, 2, 3], "year": [2020, 2021, 2021], "y": list("aab")}).to_parquet(
         tmp_path, partition_cols=["year", "y"]
     )
-    assert read(tmp_path)[0].tolist() == [[1, 2020, 0], [2, 2021, 0], [3, 2021, 1]]
+    values, schema = read(tmp_path)
+    assert values.tolist() == [[1, 0, 0], [2, 1, 0], [3, 1, 1]] and schema.categories["year"].names == ["2020", "2021"]
 
 
 def test_parquet_types(tmp_path):
