@@ -167,7 +167,7 @@ def _is_data(line: Line, expected: Expected) -> bool:
     if line.filled > 1 or any(map(is_value, line.cells)):
         return True
     counts = expected.misfits_and_fits(line.cells)
-    return counts is not None and not counts[0] and (counts[1] > 0 or expected.headerless or not line.cells[0])
+    return counts is not None and not counts[0] and (counts[1] > 0 or expected.cells.is_missing(line.cells[0]))
 
 
 def _evident_header(cells: list[str], below: list[list[str]], expected: Expected) -> bool | None:

@@ -54,6 +54,8 @@ class Expected:
                 fits, misfits = (fits + 1, misfits) if is_value(cell) else (fits, misfits + 1)
             elif self.schema is not None and name in self.schema.categories:
                 fits += cell in self.schema.categories[name].lookup
+            elif self.schema is not None and name == self.habits.label:
+                fits += cell in self.schema.classes
         return misfits, fits
 
     @cached_property

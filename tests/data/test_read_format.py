@@ -118,6 +118,13 @@ def test_habits_hold_unless_the_file_or_a_flag_says_otherwise(save, training, la
     np.testing.assert_allclose(read(save(later), schema=schema, **flags).x[0, : len(first_row)], first_row, 1e-6)
 
 
+@pytest.mark.parametrize(("top", "rows", "notes"), [("Sales,,", 2, 1), ("p,,", 3, 0), (",q,", 3, 0)])
+def test_a_sparse_first_line_is_a_row_if_it_fits_the_model(save, top, rows, notes):
+    schema = read(save("p,q,1,1\nr,s,2,2\n"), 3).schema
+    found = read(save(top + "\np,q,1\nr,s,2\n"), schema=schema)
+    assert (len(found.x), len(found.notes)) == (rows, notes)
+
+
 def test_a_departure_from_the_habits_is_noted(save):
     schema = read(save("a;y\n1,5;1\n"), "y").schema
     assert read(save("a\n2.5\n"), schema=schema).notes == [
