@@ -22,11 +22,12 @@ import xgboost
 from scipy import sparse
 
 import dtrain
+from dtrain.client.recipe import OLD_XGBOOST
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 ROWS_FOR_RANKS = {1: 900, 2: 21_000, 3: 38_000}
-BINARY_METRICS = ["logloss", "auc", "aucpr", "error", "error@0.70", "rmse"]
+BINARY_METRICS = ["logloss", "auc", "aucpr", "error", "error@0.7" + "0" * (not OLD_XGBOOST), "rmse"]  # 3.2 repeats 0.70
 RANKING_METRICS = ["ndcg@5", "ndcg@3-", "map@5", "pre@2", "auc"]
 # Each objective's estimator, kind of label and metrics.
 OBJECTIVES = {
@@ -45,7 +46,7 @@ OBJECTIVES = {
     "reg:squaredlogerror": ("Regressor", "positive", ["rmsle", "mape"]),
     "count:poisson": ("Regressor", "count", ["poisson-nloglik", "rmse"]),
     "reg:gamma": ("Regressor", "positive", ["gamma-nloglik", "gamma-deviance", "mape"]),
-    "reg:tweedie": ("Regressor", "count", ["tweedie-nloglik@1.30", "mae"]),
+    "reg:tweedie": ("Regressor", "count", ["tweedie-nloglik@1.3", "mae"]),
     "survival:cox": ("Regressor", "real", ["cox-nloglik"]),
     "rank:ndcg": ("Ranker", "binary", RANKING_METRICS),
     "rank:pairwise": ("Ranker", "binary", RANKING_METRICS),
@@ -106,7 +107,9 @@ def draw_case(seed):
     several = label in ("flags", "reals")
     kind = draw.choice(["pandas", "placed", "numpy"] if several else FRAME_KINDS + ARRAY_KINDS)
     columns = ["gaps", "integer", "flag"] + ["category", "text"] * (kind in FRAME_KINDS)
-    columns += ["numbered"] * (kind in FRAME_KINDS and kind not in ("polars", "csv"))  # whose categories can only be text
+    columns += ["numbered"] * (
+        kind in FRAME_KINDS and kind not in ("polars", "csv")
+    )  # whose categories can only be text
     params = {"n_estimators": draw.randint(1, 6), "max_depth": draw.randint(1, 3), "objective": objective}
     params["min_child_weight"] = 3  # tiny leaves make splits of equal gain, between which rounding decides
     for chosen in draw.sample(PARAMETERS + ONE_RANK_PARAMETERS * (ranks == 1), draw.randint(0, 3)):
@@ -131,9 +134,15 @@ def draw_case(seed):
         roles = [role for role in roles if role != "margin"]
     if eval_sets := draw.choice([0, 1, 1, 2]):
         chosen = draw.sample(metrics, draw.randint(objective in ("custom", "reg:tweedie"), len(metrics)))
-        params["eval_metric"] = chosen + [spread] * (draw.random() < 0.2 and not several) or None
+        # Plain XGBoost 3.2 leaves a ranker's weights out of a custom metric, and takes no list of that alone.
+        custom = draw.random() < 0.2 and not several and not (OLD_XGBOOST and "weight" in roles and "rank" in objective)
+        params["eval_metric"] = chosen + [spread] * custom if chosen else spread if custom else None
         params["early_stopping_rounds"] = draw.choice([None, 1, 2])
     afterwards = draw.choice(["save", "pickle", "clone", "continue", "load and continue"])
+    if OLD_XGBOOST and label in ("classes", "flags", "reals") and "continue" in afterwards:
+        params.pop("base_score", None)  # plain XGBoost 3.2 then refuses one value for several outputs
+    if OLD_XGBOOST and params.keys() & {"subsample", "colsample_bytree", "rate_drop"} and "continue" in afterwards:
+        afterwards = "clone"  # plain XGBoost 3.2 trains further from whatever state its generator is in
     return Case(objective, ranks, kind, draw.randint(1, 7), columns, roles, eval_sets, params, afterwards)
 
 

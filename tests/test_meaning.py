@@ -187,3 +187,9 @@ def test_fold_stops_early_on_a_part_of_its_training_rows(solo, grouped):
         np.testing.assert_array_equal(other.predictions[held], result.predictions[held])
         assert result.scores["rmse"][fold] == pytest.approx(np.sqrt(np.mean((result.predictions - TARGET)[held] ** 2)))
     assert all(fit.best_round == len(fit.rounds) - 3 for fit in result.report.fits)
+
+
+def test_training_further_with_sampling_gives_the_same_model_each_time(solo):
+    base = solo.fit(DaskXGBRegressor(n_estimators=2), X, TARGET)
+    models = [solo.fit(DaskXGBRegressor(n_estimators=2, subsample=0.5), X, TARGET, xgb_model=base) for _ in range(2)]
+    np.testing.assert_array_equal(*(model.predict(X) for model in models))

@@ -64,7 +64,8 @@ def test_plain_xgboost_loads_the_model_with_categories_in_any_order(trainer, tmp
     X, y, _ = mixed()
     if integers:
         X["zone"] = pd.Categorical((X.b * 2).round().astype(np.int32))
-    model = trainer.fit(DaskXGBClassifier(n_estimators=5), X, y)
+    model = DaskXGBClassifier(n_estimators=5, early_stopping_rounds=2)
+    trainer.fit(model, X, y, eval_set=[(X, 1 - y)])  # so that the saved model is cut
     model.save_model(path := tmp_path / f"model{suffix}")
     other = X.astype({"word": "category"})
     for name in other.select_dtypes("category"):

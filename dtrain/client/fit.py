@@ -145,6 +145,8 @@ class _Fit:
             placement = train if data is plan.data else self._place(call, data, links, schema)
             recipe.check_roles(list(placement.profile.roles), f"evaluation set {number}")
             placement.profile.check_against(schema, f"evaluation set {number}")
+            for remark in placement.profile.reading_notes():
+                self._recorder.note(remark)
             evals.append(Rows(placement))
         training_fold, held_folds = plan.folds(train.profile, schema)
         evals += [Rows(train, fold) for fold in held_folds]

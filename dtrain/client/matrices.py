@@ -21,8 +21,9 @@ from dtrain.client.place import onto
 from dtrain.client.recipe import Recipe
 from dtrain.data import bins
 from dtrain.data.batch import Matrix
+from dtrain.data.habits import FileHabits
 from dtrain.data.output import describe_unseen
-from dtrain.data.schema import FileHabits, Schema
+from dtrain.data.schema import Schema
 from dtrain.data.split import Fold
 from dtrain.errors import InputError
 from dtrain.guard import explain
@@ -133,8 +134,12 @@ def build(call: Call, recipe: Recipe, schema: Schema, train: Rows, evals: Sequen
     unseen = [*filter(None, call.results(jobs)), *(cells for have in built.values() for cells in have.values())]
     for remark in describe_unseen(sum(unseen, Counter[str]())):
         call.recorder.note(f"In an evaluation set: {remark}")
-    facts = [(rows.placement.digest, rows.fold) for rows in [train, *evals]], _features_text(schema)
-    digest = xxhash.xxh3_128_hexdigest(repr(facts).encode())
+    facts: list[Any] = [[(rows.placement.digest, rows.fold) for rows in [train, *evals]], _features_text(schema)]
+    if any(
+        rows.placement.profile.zones.get(n, {z}) != {z} for rows in [train, *evals] for n, z in schema.zones.items()
+    ):
+        facts += [schema.zones]  # some times were moved to another clock, which the rows' digest doesn't show
+    digest = xxhash.xxh3_128_hexdigest(repr(tuple(facts)).encode())
     return Matrices({link: views[link] for link in links}, key(train), [key(rows) for rows in evals], digest)
 
 

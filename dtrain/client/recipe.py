@@ -103,6 +103,8 @@ class Recipe:
         trial = {name: value for name, value in params.items() if name not in CONSTRAINTS}
         if str(trial.get("objective")).startswith("multi:") and self.base is None:
             trial["num_class"] = 3
+        if self.base is not None:
+            trial["base_score"] = None  # XGBoost checks it against the rows, and there are none yet
         trial["eval_metric"] = [metric for metric in self.metrics if not callable(metric)]
         if unknown := params.keys() - {"verbosity", "use_rmm", *CONSTRAINTS, *_configured(trial, self.base)}:
             known = {name for variant in _VARIANTS for name in _configured(variant)} | {"n_estimators", "eval_metric"}
@@ -166,6 +168,7 @@ class Recipe:
             schema = profile.schema(task, self.missing, self.feature_types)
         else:
             schema = self.base.with_missing(self.missing).schema
+            schema = replace(schema, file=schema.file.filled_from(profile.file))
             if schema.task != task:
                 raise InputError(f"xgb_model was trained to {schema.task}, but this fit is to {task}.")
             profile.check_against(schema, "the data")

@@ -80,8 +80,11 @@ class Batch:
 
     def with_columns(self, names: tuple[str, ...], order: Sequence[int]) -> Batch:
         """The same rows with the columns at the positions `order`, which then go by `names`."""
-        special = {new: self.special[old] for new, old in enumerate(order) if old in self.special}
-        return replace(self, names=names, x=self.x.T[list(order)].T, special=special)
+
+        def moved(by_position: Mapping[int, Any]) -> dict[int, Any]:
+            return {new: by_position[old] for new, old in enumerate(order) if old in by_position}
+
+        return Batch(names, self.x.T[list(order)].T, moved(self.special), self.roles, moved(self.zoned))
 
 
 def is_sparse(x: object) -> bool:

@@ -6,13 +6,12 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 import numpy as np
 
 from dtrain.data.batch import Array
-from dtrain.data.habits import ColumnFormat
-from dtrain.data.habits import FileHabits as FileHabits  # pickles of format 1 look for it here
+from dtrain.data.habits import ColumnFormat, FileHabits
 from dtrain.errors import InputError, listing
 
 if TYPE_CHECKING:
@@ -57,10 +56,6 @@ class Schema:
     file: FileHabits = field(default_factory=FileHabits)
     # The time zone of each date column that had one. Any other is read on the clock that it comes on.
     zones: Mapping[str, str] = field(default_factory=dict)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Give defaults to the fields that a pickle of format 1 lacks."""
-        vars(self).update({"zones": {}, **state})
 
     @property
     def features(self) -> dict[str, str]:

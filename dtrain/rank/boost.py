@@ -108,6 +108,10 @@ def boost(rank: Rank, job: Boosting, view: View, threads: int, group: Mapping[st
         params |= {"tree_method": "hist", "max_bin": params.get("max_bin", 256)}  # not the base model's
         corrected = _correct_margins(rank, start, view, train, threads)
     rounds = _Rounds(rank, job, evals, view, params, train)
+    if start is not None:  # XGBoost 3.2 seeds the process's generator only for a new booster
+        xgboost.Booster(
+            {"seed": params.get("random_state", params.get("seed", 0)), "nthread": 1}, [train]
+        ).save_config()
     # Left open if anything raises: closing it would wait for peers, and break their allreduce.
     communicator = None
     if group is not None:  # `coll_cfg.worker_port` may be a function, to be called here

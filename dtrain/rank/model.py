@@ -84,8 +84,7 @@ class Model:
         """Write an ordinary XGBoost model, cut at the best round, which `Booster.predict` would ignore."""
         booster = self.booster
         if (best := self.best_rounds) < booster.num_boosted_rounds():
-            booster = booster[:best]
-            booster.set_attr(**self.booster.attributes())
+            booster = _first_rounds(booster, best)
         meta = json.dumps({"_estimator_type": _ESTIMATOR_TYPES[self.schema.task]})
         booster.set_attr(scikit_learn=meta)
         try:
@@ -174,6 +173,19 @@ class Model:
         """The scores of no rows, which have the right type and shape."""
         x = np.full((1, len(self.schema.features)), np.nan, np.float32)
         return self._score(np.repeat(x, 2, axis=0), None, output)[:0]
+
+
+def _first_rounds(whole: xgboost.Booster, rounds: int) -> xgboost.Booster:
+    part = whole[:rounds]
+    part.set_attr(**whole.attributes())
+    if part.get_categories().empty() and not whole.get_categories().empty():
+        # XGBoost 3.2 drops the names of categories, and would then take a frame's own codes for the model's.
+        saved = [json.loads(booster.save_raw("json")) for booster in (part, whole)]
+        boosters = [each["learner"]["gradient_booster"] for each in saved]
+        part_trees, whole_trees = (each.get("gbtree", each)["model"] for each in boosters)
+        part_trees["cats"] = whole_trees["cats"]
+        part.load_model(bytearray(json.dumps(saved[0]).encode()))
+    return part
 
 
 def task_of(objective: str) -> Task:

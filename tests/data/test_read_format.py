@@ -4,7 +4,6 @@ import csv
 import datetime
 import io
 import json
-import pickle
 import sys
 import warnings
 from dataclasses import replace
@@ -18,7 +17,6 @@ from hypothesis import strategies as st
 from reading import read
 
 from dtrain import DaskXGBClassifier, DaskXGBRegressor, Files, InputError
-from dtrain.data.schema import Schema
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "model_format_1"
 WORDS = ["red", "été", "a;b", "x, y", "p|q", "two\nlines", "word1", "y", "c0", "12", "a b"]
@@ -248,8 +246,3 @@ def test_a_model_of_format_1_scores_as_it_did(name):
     assert json.loads(model.get_booster().attr("dtrain"))["format"] == 1
     for path, scores in json.loads((FORMAT_1 / "scores.json").read_text())[name].items():
         np.testing.assert_allclose(model.predict(FORMAT_1 / path), scores, 1e-6)
-
-
-def test_a_pickled_schema_of_format_1_gains_the_new_fields():
-    schema = Schema.from_json(pickle.loads((FORMAT_1 / "schema.pickle").read_bytes()).to_json())
-    assert (schema.columns, schema.zones, schema.file.formats) == (["at", "row", "part"], {}, {})
