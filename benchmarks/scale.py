@@ -7,7 +7,7 @@ import psutil
 
 import dtrain
 from benchmarks.measure import MIB, Bench, cluster, peaks
-from dtrain.data.batch import FIRST_ROWS
+from dtrain.core.batch import FIRST_ROWS
 from dtrain.soaking.iteration import higgs_shaped
 
 

@@ -17,26 +17,27 @@ from dtrain.errors import (
 from dtrain.version import __version__
 
 if TYPE_CHECKING:
-    from dtrain.client.checkpoint import Checkpoint
-    from dtrain.client.dataset import Dataset
-    from dtrain.data.files import Files
+    from dtrain.core.checkpoint import Checkpoint
     from dtrain.estimators import DaskXGBClassifier, DaskXGBRanker, DaskXGBRegressor
+    from dtrain.job.dataset import Dataset
     from dtrain.limits import Limits
-    from dtrain.report.records import FitReport, Round
+    from dtrain.read.files import Files
+    from dtrain.report.facts import Round
+    from dtrain.report.records import FitReport
     from dtrain.soaking.loop import soak
     from dtrain.trainer import Trainer
 
 # Imported on first use, so that workers, ranks and `dtrain --help` load only what they need.
 _HOMES = {
-    "Checkpoint": "client.checkpoint",
+    "Checkpoint": "core.checkpoint",
     "DaskXGBClassifier": "estimators",
     "DaskXGBRanker": "estimators",
     "DaskXGBRegressor": "estimators",
-    "Dataset": "client.dataset",
-    "Files": "data.files",
+    "Dataset": "job.dataset",
+    "Files": "read.files",
     "FitReport": "report.records",
     "Limits": "limits",
-    "Round": "report.records",
+    "Round": "report.facts",
     "Trainer": "trainer",
     "soak": "soaking.loop",
 }

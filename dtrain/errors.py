@@ -1,21 +1,15 @@
 """Every way in which a call can fail, with the exit code that the CLI gives it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from dtrain.client.checkpoint import Checkpoint
-    from dtrain.report.records import Report
+from typing import Any
 
 
 class DtrainError(Exception):
     """Base of dtrain's errors. If a fit had begun, it has left its `report` and its last `checkpoint`."""
 
     exit_code = 1
-    report: Report | None = None
-    checkpoint: Checkpoint | None = None
+    report: Any = None  # a FitReport, CrossValidationReport or SoakReport
+    checkpoint: Any = None  # a Checkpoint
 
 
 class TrainingFailed(DtrainError):

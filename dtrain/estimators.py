@@ -20,22 +20,23 @@ import xgboost
 import xgboost.dask
 from sklearn import metrics
 
-from dtrain import gpu
-from dtrain.client.call import Cluster
-from dtrain.client.checkpoint import Checkpoint
-from dtrain.client.dataset import Dataset
-from dtrain.client.fit import Plan, fit
-from dtrain.client.predict import predict
-from dtrain.client.recipe import Recipe
-from dtrain.client.sources import Input, open_input
-from dtrain.client.truth import predict_with_truth
 from dtrain.cluster import private
-from dtrain.data.output import Output
-from dtrain.data.schema import Task
+from dtrain.core.checkpoint import Checkpoint
+from dtrain.core.model import Model
+from dtrain.core.output import Output
+from dtrain.core.schema import Task
+from dtrain.core.spec import Recipe
 from dtrain.errors import InputError
+from dtrain.job.call import Cluster
+from dtrain.job.dataset import Dataset
+from dtrain.job.fit import Plan, fit
+from dtrain.job.predict import predict
+from dtrain.job.truth import predict_with_truth
 from dtrain.limits import Limits
-from dtrain.rank.model import Model
-from dtrain.report.records import FitReport, Round
+from dtrain.read.source import Input, open_input
+from dtrain.report.facts import Round
+from dtrain.report.records import FitReport
+from dtrain.system import gpu
 
 # XGBoost's `get_params` climbs through each class's first base that has the method, so at run time
 # the shared part must be a plain mixin.

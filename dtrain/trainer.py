@@ -11,22 +11,22 @@ from typing import TYPE_CHECKING, Any, Self
 from dask.utils import format_bytes, format_time
 from distributed import Client, Security
 
-from dtrain import gpu
-from dtrain.client import connect, named
-from dtrain.client.call import Call, Cluster
-from dtrain.client.dataset import Dataset
-from dtrain.client.place import place_and_keep
-from dtrain.client.sources import open_input
-from dtrain.cluster import private
+from dtrain.cluster import connect, private
 from dtrain.errors import InputError
+from dtrain.job import named
+from dtrain.job.call import Call, Cluster
+from dtrain.job.dataset import Dataset
+from dtrain.job.place import place_and_keep
 from dtrain.limits import Limits, seconds
+from dtrain.read.source import open_input
+from dtrain.report.facts import DatasetInfo
 from dtrain.report.notebook import usual_display
 from dtrain.report.recorder import Display, Recorder
-from dtrain.report.records import DatasetInfo
+from dtrain.system import gpu
 
 if TYPE_CHECKING:
-    from dtrain.client.crossval import CrossValidation
     from dtrain.estimators import Estimator
+    from dtrain.job.crossval import CrossValidation
 
 
 class Trainer:
@@ -142,8 +142,8 @@ class Trainer:
         A classifier's folds are stratified unless told otherwise. Rows with the same value in `groups`
         (in placed data, `qid`) stay in one fold. The estimator's `random_state` seeds the folds.
         """
-        from dtrain.client.crossval import cross_validate
         from dtrain.estimators import adopt
+        from dtrain.job.crossval import cross_validate
 
         plan = adopt(estimator).plan(X, y, **options, **({} if groups is None else {"qid": groups}))
         return cross_validate(self.cluster, plan, folds, stratified=stratified)

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from dtrain import Files
-from dtrain.data import prepare
-from dtrain.data.batch import concat
-from dtrain.data.encode import Encoder
-from dtrain.data.files import FileSource
-from dtrain.data.memory import Tables
-from dtrain.data.profile import Profile
-from dtrain.data.schema import Schema
-from dtrain.wire import pack
+from dtrain.core import prepare
+from dtrain.core.batch import concat
+from dtrain.core.profile import Profile
+from dtrain.core.schema import Schema
+from dtrain.core.wire import pack
+from dtrain.read.encode import Encoder
+from dtrain.read.files import FileSource
+from dtrain.read.tables import Tables
 from dtrain.worker import partitions
 
 

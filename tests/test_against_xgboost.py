@@ -22,7 +22,7 @@ import xgboost
 from scipy import sparse
 
 import dtrain
-from dtrain.client.recipe import OLD_XGBOOST
+from dtrain.core.spec import OLD_XGBOOST
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -324,9 +324,9 @@ def test_scheduler_killed_or_frozen(new_rig, phase, frozen):
 
 CLIENT = """
 import logging, sys, numpy as np, dtrain
-from dtrain.client.fit import Plan, fit
-from dtrain.client.recipe import Recipe
-from dtrain.data.memory import Parts, Tables
+from dtrain.job.fit import Plan, fit
+from dtrain.core.spec import Recipe
+from dtrain.read.tables import Parts, Tables
 X = np.random.rand(60_000, 3)
 def parts():
     for number in range(10**9 if sys.argv[2] == "placing" else 1):

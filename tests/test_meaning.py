@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import dtrain
 from dtrain import DaskXGBClassifier, DaskXGBRanker, DaskXGBRegressor, InputError
-from dtrain.data.batch import Batch, rebatch, standard_spans
+from dtrain.core.batch import Batch, rebatch, standard_spans
 
 X, y = table(3000)
 DAYS = pd.Timestamp("2024-01-01") + pd.to_timedelta(np.arange(3000) % 700, "D")

@@ -13,7 +13,7 @@ from sklearn.metrics import log_loss, root_mean_squared_error
 
 import dtrain
 from dtrain import DaskXGBClassifier, DaskXGBRegressor, InputError
-from dtrain.data.memory import Parts
+from dtrain.read.tables import Parts
 
 
 def mixed(rows=ROWS, digits=1):

@@ -5,8 +5,9 @@ import pytest
 from harness import cli, table
 
 import dtrain
-from dtrain import DaskXGBClassifier, gpu
+from dtrain import DaskXGBClassifier
 from dtrain.rank.failure import failure
+from dtrain.system import gpu
 
 X, y = table()
 pytestmark = pytest.mark.skipif(gpu.has_driver(), reason="this machine has a GPU")
@@ -25,7 +26,7 @@ nvmlDeviceGetHandleByUUID = nvmlDeviceGetUUID = nvmlDeviceGetName = str
 
 # Each rank runs XGBoost's CPU code in place of these device calls. All else is the GPU path's own.
 DEVICE_CALLS = """
-from dtrain import gpu
+from dtrain.system import gpu
 gpu.to_device = lambda x: x
 gpu.configure = lambda booster, on_gpu: booster.set_param({"device": "cpu"})
 """

@@ -61,9 +61,9 @@ def join(**options: Any) -> None:
 
 
 def _start(options: shared.Options, start: Callable[[Launcher, Workers], list[str]]) -> None:
+    from dtrain.cluster.credentials import read_address
     from dtrain.cluster.hosts import Workers
     from dtrain.cluster.launch import Launcher
-    from dtrain.credentials import read_address
 
     launcher = Launcher(options["scheduler_file"], detach=not options["foreground"])
     with ExitStack() as stack:

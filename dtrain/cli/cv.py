@@ -27,11 +27,11 @@ if TYPE_CHECKING:
 def cv(**options: Any) -> None:
     """Cross-validate, sending the data once. --group keeps rows together in one fold."""
     from dtrain.cli.plan import planned
-    from dtrain.client.crossval import cross_validate
-    from dtrain.data.writer import table_writer
+    from dtrain.cli.score_files import prediction_table
+    from dtrain.cli.writer import table_writer
+    from dtrain.job.crossval import cross_validate
     from dtrain.report import tables
     from dtrain.report.records import CrossValidationReport
-    from dtrain.score_files import prediction_table
 
     def validate(terminal: Terminal) -> CrossValidationReport:
         with planned(options, terminal, group_ranks=False) as (cluster, plan), ExitStack() as stack:

@@ -38,7 +38,7 @@ def fit(**options: Any) -> None:
 
     def train(terminal: Terminal) -> FitReport:
         from dtrain.cli.plan import planned
-        from dtrain.client.fit import fit
+        from dtrain.job.fit import fit
 
         fraction, output = options["valid_fraction"], options["output"]
         if options["valid"] and fraction:

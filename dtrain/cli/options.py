@@ -17,7 +17,7 @@ from dtrain.errors import InputError
 
 if TYPE_CHECKING:
     from dtrain import Files, Limits, Trainer
-    from dtrain.data.schema import Task
+    from dtrain.core.schema import Task
 
 F = TypeVar("F", bound=Callable[..., Any])
 Options: TypeAlias = dict[str, Any]
@@ -161,7 +161,7 @@ def trainer(options: Options) -> Trainer:
 
 def connection(options: Options) -> dict[str, Any]:
     """The arguments of a Trainer."""
-    from dtrain.credentials import client_security
+    from dtrain.cluster.credentials import client_security
 
     scheduler, scheduler_file = where(options)
     tls = [options[name] for name in ("tls_ca_file", "tls_cert", "tls_key")]

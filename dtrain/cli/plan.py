@@ -9,14 +9,14 @@ from pathlib import Path
 import click
 from click.core import ParameterSource
 
-from dtrain.atomic import check_writable
 from dtrain.cli import options as shared
-from dtrain.client.call import Cluster
-from dtrain.client.fit import Plan
-from dtrain.client.recipe import Recipe
-from dtrain.client.sources import open_input
+from dtrain.core.spec import Recipe
 from dtrain.errors import InputError
+from dtrain.job.call import Cluster
+from dtrain.job.fit import Plan
+from dtrain.read.source import open_input
 from dtrain.report.terminal import Terminal
+from dtrain.system.atomic import check_writable
 
 
 @contextmanager

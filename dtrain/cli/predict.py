@@ -23,9 +23,9 @@ def predict(**options: Any) -> None:
     """
     from contextlib import ExitStack
 
-    from dtrain.rank.model import Model
+    from dtrain.cli.score_files import score_files
+    from dtrain.core.model import Model
     from dtrain.report.terminal import Terminal
-    from dtrain.score_files import score_files
 
     terminal = Terminal(quiet=options["quiet"])
     model, files = Model.load(options["model"]), shared.files(options, options["data"])

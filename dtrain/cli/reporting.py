@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, TypeVar
 
 import click
 
-from dtrain.atomic import check_writable
 from dtrain.cli.options import Options, as_json, group, quiet
 from dtrain.errors import InputError
+from dtrain.system.atomic import check_writable
 
 if TYPE_CHECKING:
     from dtrain.report.records import Report

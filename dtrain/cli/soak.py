@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from dtrain.atomic import check_writable, replacing
 from dtrain.cli import options as shared
 from dtrain.cli import reporting
+from dtrain.system.atomic import check_writable, replacing
 
 if TYPE_CHECKING:
-    from dtrain.report.records import Iteration
+    from dtrain.report.facts import Iteration
     from dtrain.report.terminal import Terminal
 
 

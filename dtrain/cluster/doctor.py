@@ -12,13 +12,13 @@ from typing import Literal
 import xgboost
 from dask.utils import format_bytes
 
-from dtrain import gpu
-from dtrain.client.call import Call, Cluster
 from dtrain.errors import DtrainError
-from dtrain.guard.estimate import RANK_BYTES
-from dtrain.guard.watchdog import scheduler_budget
+from dtrain.job.call import Call, Cluster
 from dtrain.limits import Limits
-from dtrain.messages import WorkerInfo
+from dtrain.net.messages import WorkerInfo
+from dtrain.policy.estimate import RANK_BYTES
+from dtrain.policy.watchdog import scheduler_budget
+from dtrain.system import gpu
 from dtrain.version import versions
 from dtrain.worker import checkup
 from dtrain.worker.checkup import Host

@@ -14,14 +14,14 @@ from dask.system import CPU_COUNT
 from distributed.comm import get_address_host
 from distributed.utils import get_ip, get_ip_interface
 
-from dtrain import credentials, gpu
-from dtrain.cgroup import host_bytes
-from dtrain.client import connect
-from dtrain.client.call import Call, Cluster
+from dtrain.cluster import connect, credentials
 from dtrain.cluster.launch import CUDA_WORKER, DASK_WORKER, Launcher
 from dtrain.errors import ClusterUnavailable, InputError
+from dtrain.job.call import Call, Cluster
 from dtrain.limits import Limits, port_range, size
-from dtrain.scratch import unfit
+from dtrain.system import gpu
+from dtrain.system.cgroup import host_bytes
+from dtrain.system.scratch import unfit
 
 _WORKERS_SHARE = 0.9  # of the host's memory; the rest is for nannies, a scheduler and a client
 _FEWEST_PORTS = 100  # a worker and its nanny take one each, and each fit two more, for a minute

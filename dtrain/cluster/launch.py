@@ -16,10 +16,10 @@ from typing import Self
 
 import psutil
 
-from dtrain import credentials
-from dtrain.atomic import check_writable, replacing
+from dtrain.cluster import credentials
 from dtrain.errors import ClusterUnavailable, InputError
-from dtrain.orphans import die_with_parent
+from dtrain.system.atomic import check_writable, replacing
+from dtrain.system.orphans import die_with_parent
 
 DASK_WORKER = (sys.executable, "-m", "distributed.cli.dask_worker")
 CUDA_WORKER = (sys.executable, "-m", "dask_cuda.cli")

@@ -14,10 +14,10 @@ import distributed.core
 from dask.system import CPU_COUNT
 from distributed import Client, Scheduler, SpecCluster, Worker
 
-from dtrain.client import connect
-from dtrain.client.logs import muted
+from dtrain.cluster import connect
 from dtrain.cluster.hosts import Workers, up
 from dtrain.cluster.launch import Launcher
+from dtrain.cluster.logs import muted
 from dtrain.limits import Limits
 
 # The first cluster imports and registers parts of Dask, and another that starts meanwhile can find them half done.

@@ -3,13 +3,13 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from dtrain.client import named
-from dtrain.client.call import Call, Cluster
-from dtrain.guard.watchdog import scheduler_budget
+from dtrain.job import named
+from dtrain.job.call import Call, Cluster
 from dtrain.limits import Limits
-from dtrain.messages import Turn
+from dtrain.net.messages import Turn
+from dtrain.policy.watchdog import scheduler_budget
+from dtrain.report.facts import CallStatus, ClusterStatus, ProcessStatus
 from dtrain.report.recorder import Recorder, Silent
-from dtrain.report.records import CallStatus, ClusterStatus, ProcessStatus
 
 
 def status(cluster: Cluster) -> ClusterStatus:

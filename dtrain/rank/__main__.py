@@ -11,11 +11,11 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from dtrain.messages import Order, Reply, Tidy
-from dtrain.orphans import die_with_parent
-from dtrain.rank.channel import Channel
+from dtrain.core.wire import pack, unpack
+from dtrain.net.messages import Order, Reply, Tidy
 from dtrain.rank.failure import failure
-from dtrain.wire import pack, unpack
+from dtrain.rank.pipe import Channel
+from dtrain.system.orphans import die_with_parent
 
 
 def main(cache_folder: Path, worker_pid: int, messages: int, descriptors: int) -> None:

@@ -9,24 +9,23 @@ import pickle
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import redirect_stdout
-from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import xgboost
 from xgboost import collective
 from xgboost.callback import EarlyStopping, TrainingCallback
 
-from dtrain import gpu
-from dtrain.data.batch import Array
-from dtrain.messages import Failure
+from dtrain.core.batch import Array
+from dtrain.core.checkpoint import History, Progress
+from dtrain.core.model import probabilities
+from dtrain.core.wire import unpack
+from dtrain.net.messages import Failure
 from dtrain.rank import metrics
 from dtrain.rank.failure import failure
-from dtrain.rank.model import probabilities
 from dtrain.rank.state import Rank, View
-from dtrain.wire import unpack
-
-History: TypeAlias = dict[str, dict[str, list[float]]]  # by evaluation set and metric, as in XGBoost
+from dtrain.system import gpu
 
 _CHECKPOINT_SHARE = 0.005  # of the time spent boosting
 
@@ -66,22 +65,6 @@ class Raised:
 
     rank: int
     failure: Failure
-
-
-@dataclass(frozen=True)
-class Progress:
-    """All that is needed to go on from the end of a round."""
-
-    rounds: int
-    booster: bytes = field(repr=False)  # pickled, which unlike a saved model keeps its configuration
-    history: History = field(repr=False)
-
-    def load_booster(self) -> xgboost.Booster:
-        """Unpickle the booster for the CPU. A rank can't do this itself, since a copy would broadcast to its peers."""
-        with xgboost.config_context(verbosity=0):  # one that was trained on a GPU warns where there is none
-            booster: xgboost.Booster = pickle.loads(self.booster)
-            gpu.configure(booster, on_gpu=False)
-        return booster
 
 
 def start_tracker(rank: Rank, ranks: int, host: str, port: int) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import traceback
 from typing import Literal
 
 from dtrain.errors import InputError
-from dtrain.messages import Failure
+from dtrain.net.messages import Failure
 
 _OUT_OF_MEMORY = ("bad_alloc", "bad_malloc", "Cannot allocate memory")
 _GPU_FULL = ("Memory allocation error on worker", "cudaErrorMemoryAllocation", "Out of memory allocating")

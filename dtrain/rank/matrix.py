@@ -13,11 +13,11 @@ import xgboost
 from more_itertools import constrained_batches
 from scipy import sparse
 
-from dtrain import gpu
-from dtrain.data import bins
-from dtrain.data.batch import Array, Matrix, is_sparse, stack
-from dtrain.data.schema import Schema
+from dtrain.core import bins
+from dtrain.core.batch import Array, Matrix, is_sparse, stack
+from dtrain.core.schema import Schema
 from dtrain.rank.state import Block, Cached, Census, Rank, View, return_memory
+from dtrain.system import gpu
 
 _FIELDS = {
     "label": "label",

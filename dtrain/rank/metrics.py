@@ -10,7 +10,7 @@ import numpy as np
 import xgboost
 from xgboost import collective
 
-from dtrain.data.batch import Array
+from dtrain.core.batch import Array
 
 POOLED = ("auc", "aucpr")
 # With up to this many positives both areas are exact. With more, they are off by about its inverse.

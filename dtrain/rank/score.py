@@ -8,13 +8,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from dtrain import gpu
-from dtrain.data.batch import Batch, Rows
-from dtrain.data.output import Output, Scores
-from dtrain.data.split import Fold
-from dtrain.messages import Slot
-from dtrain.rank.model import Model
+from dtrain.core.batch import Batch, Rows
+from dtrain.core.folds import Fold
+from dtrain.core.model import Model
+from dtrain.core.output import Output, Scores
+from dtrain.core.slots import Slot
 from dtrain.rank.state import Rank, held_rows
+from dtrain.system import gpu
 
 
 def load(rank: Rank, model: Model, threads: int, on_gpu: bool) -> None:

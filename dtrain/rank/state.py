@@ -16,19 +16,19 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from dtrain import freshness, scratch
-from dtrain.data import prepare
-from dtrain.data.batch import Array, Batch, Matrix, concat
-from dtrain.data.schema import Schema
-from dtrain.data.split import Fold
-from dtrain.messages import Slot
-from dtrain.rank.channel import Channel
-from dtrain.wire import read_blob, unpack
+from dtrain.core import prepare
+from dtrain.core.batch import Array, Batch, Matrix, concat
+from dtrain.core.folds import Fold
+from dtrain.core.schema import Schema
+from dtrain.core.slots import Slot
+from dtrain.core.wire import read_blob, unpack
+from dtrain.rank.pipe import Channel
+from dtrain.system import freshness, scratch
 
 if TYPE_CHECKING:
     import xgboost
 
-    from dtrain.rank.model import Model
+    from dtrain.core.model import Model
 
 
 @dataclass(frozen=True)

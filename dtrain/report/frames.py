@@ -4,13 +4,13 @@ from dataclasses import asdict
 
 import pandas as pd
 
-from dtrain.report.records import CrossValidationReport, FitReport, Report, SoakReport
+from dtrain.report.facts import CrossValidationFacts, Facts, FitFacts, SoakFacts
 
 
-def frame(report: Report) -> pd.DataFrame:
-    if isinstance(report, CrossValidationReport):
+def frame(report: Facts) -> pd.DataFrame:
+    if isinstance(report, CrossValidationFacts):
         return pd.DataFrame(report.scores).rename_axis("fold")
-    assert isinstance(report, FitReport | SoakReport)
-    rows, name = (report.rounds, "round") if isinstance(report, FitReport) else (report.iterations, "iteration")
+    assert isinstance(report, FitFacts | SoakFacts)
+    rows, name = (report.rounds, "round") if isinstance(report, FitFacts) else (report.iterations, "iteration")
     flat = pd.json_normalize([asdict(row) for row in rows])
     return flat.set_index("index").rename_axis(name) if rows else flat

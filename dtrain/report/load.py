@@ -7,7 +7,8 @@ from pathlib import Path
 import cattrs
 
 from dtrain.errors import InputError
-from dtrain.report.records import FORMAT_VERSION, CrossValidationReport, FitReport, Report, SoakReport
+from dtrain.report.facts import FORMAT_VERSION
+from dtrain.report.records import CrossValidationReport, FitReport, Report, SoakReport
 
 _KINDS: dict[str, type[Report]] = {each.kind: each for each in (FitReport, CrossValidationReport, SoakReport)}
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import jinja2
 
-from dtrain.atomic import replacing
 from dtrain.report import tables
-from dtrain.report.records import CrossValidationReport, FitReport, Report, SoakReport
+from dtrain.report.facts import CrossValidationFacts, Facts, FitFacts, SoakFacts
+from dtrain.system.atomic import replacing
 
 
 @cache
@@ -28,19 +28,19 @@ def card(title: str, facts: Mapping[str, object]) -> str:
     return render("card.html", title=title, facts={name: fact for name, fact in facts.items() if fact})
 
 
-def compact(report: Report) -> str:
-    facts = tables.fit_facts(report) if isinstance(report, FitReport) else {}
+def compact(report: Facts) -> str:
+    facts = tables.fit_facts(report) if isinstance(report, FitFacts) else {}
     return card(tables.verdict(report), {"Cause": report.message, **facts})
 
 
-def save_page(report: Report, path: str | os.PathLike[str]) -> None:
+def save_page(report: Facts, path: str | os.PathLike[str]) -> None:
     from dtrain.report import plots
 
-    fit = report if isinstance(report, FitReport) else None
+    fit = report if isinstance(report, FitFacts) else None
     leading: dict[str, tables.Table] = {}
-    if isinstance(report, SoakReport):
+    if isinstance(report, SoakFacts):
         leading["Growth after warm-up"] = tables.growth(report.growth)
-    if isinstance(report, CrossValidationReport):
+    if isinstance(report, CrossValidationFacts):
         leading["Folds"] = tables.folds(report.scores)
         fit = report.fits[-1] if report.fits else None
     page = render(

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 from matplotlib.ticker import MaxNLocator
 
-from dtrain.report.records import CrossValidationReport, FitReport, Report, SoakReport
+from dtrain.report.facts import CrossValidationFacts, Facts, FitFacts, SoakFacts
 from dtrain.report.svg import svg_text
 
 Chart: TypeAlias = Callable[[Axes], None]
@@ -31,16 +31,16 @@ class _Figure(Figure):
         return image.getvalue()
 
 
-def charts(report: Report) -> dict[str, list[Chart]]:
+def charts(report: Facts) -> dict[str, list[Chart]]:
     """By heading."""
     found: dict[str, list[Chart]] = {}
-    if isinstance(report, SoakReport):
+    if isinstance(report, SoakFacts):
         if report.iterations:
             found["Memory"] = [partial(_soak_memory, report)]
             found["Time, threads and descriptors"] = [partial(_soak_time, report), partial(_soak_counts, report)]
         return found
-    assert isinstance(report, FitReport | CrossValidationReport)
-    fits = [report] if isinstance(report, FitReport) else report.fits
+    assert isinstance(report, FitFacts | CrossValidationFacts)
+    fits = [report] if isinstance(report, FitFacts) else report.fits
     if fits and fits[-1].memory:
         found["Memory"] = [partial(_worker_memory, fits[-1])] * bool(_workers(fits[-1]))
         found["Memory"] += [partial(_other_memory, fits[-1])]
@@ -53,7 +53,7 @@ def charts(report: Report) -> dict[str, list[Chart]]:
     return found
 
 
-def figure(report: Report) -> Figure:
+def figure(report: Facts) -> Figure:
     return _drawn([chart for group in charts(report).values() for chart in group])
 
 
@@ -87,19 +87,19 @@ def _drawn(group: Sequence[Chart]) -> Figure:
     return drawn
 
 
-def _workers(report: FitReport) -> list[str]:
+def _workers(report: FitFacts) -> list[str]:
     """The largest first."""
     peaks = report.peak_rss_bytes
     names = [process.removeprefix("worker ") for process in peaks if process.startswith("worker ")]
     return sorted(names, key=lambda name: -peaks[f"worker {name}"] - peaks.get(f"rank {name}", 0))
 
 
-def _series(report: FitReport, *processes: str) -> tuple[list[float], list[float]]:
+def _series(report: FitFacts, *processes: str) -> tuple[list[float], list[float]]:
     sizes = [sum(sample.rss_bytes.get(name, math.nan) for name in processes) / _MIB for sample in report.memory]
     return [sample.at_seconds for sample in report.memory], sizes
 
 
-def _worker_memory(report: FitReport, axes: Axes) -> None:
+def _worker_memory(report: FitFacts, axes: Axes) -> None:
     names = _workers(report)
     for name in names[:_MOST_WORKERS]:
         (line,) = axes.plot(*_series(report, f"worker {name}", f"rank {name}"), label=f"worker {name} + rank")
@@ -109,7 +109,7 @@ def _worker_memory(report: FitReport, axes: Axes) -> None:
     _frame_memory(report, axes, "Workers (thin: without the rank)", {each.budget_bytes for each in report.workers})
 
 
-def _other_memory(report: FitReport, axes: Axes) -> None:
+def _other_memory(report: FitFacts, axes: Axes) -> None:
     axes.plot(*_series(report, "client"), label="client")
     if (budget := report.scheduler_budget_bytes) is None:
         return _frame_memory(report, axes, "Client, with the cluster embedded in it", set())
@@ -117,13 +117,13 @@ def _other_memory(report: FitReport, axes: Axes) -> None:
     return _frame_memory(report, axes, "Client and scheduler", {budget})
 
 
-def _gpu_memory(report: FitReport, axes: Axes) -> None:
+def _gpu_memory(report: FitFacts, axes: Axes) -> None:
     for name in _workers(report)[:_MOST_WORKERS]:
         axes.plot(*_series(report, f"gpu {name}"), label=f"gpu {name}")
     _frame_memory(report, axes, "GPUs", {each.gpu_budget_bytes or 0 for each in report.workers} - {0})
 
 
-def _frame_memory(report: FitReport, axes: Axes, title: str, budgets: set[int]) -> None:
+def _frame_memory(report: FitFacts, axes: Axes, title: str, budgets: set[int]) -> None:
     """A limit far above the curves would flatten them, so it is only named."""
     top = axes.get_ylim()[1]
     for budget in sorted(size / _MIB for size in budgets)[:3]:
@@ -139,7 +139,7 @@ def _frame_memory(report: FitReport, axes: Axes, title: str, budgets: set[int]) 
     axes.set(title=title, xlabel="seconds", ylabel="MiB", ylim=(0, 1.08 * top))
 
 
-def _learning(fits: Sequence[FitReport], metric: str, axes: Axes) -> None:
+def _learning(fits: Sequence[FitFacts], metric: str, axes: Axes) -> None:
     for number, fit in enumerate(fits):
         for name in fit.rounds[0].metrics if fit.rounds else ():
             scores = {done.index: done.metrics[name].get(metric, math.nan) for done in fit.rounds}
@@ -151,7 +151,7 @@ def _learning(fits: Sequence[FitReport], metric: str, axes: Axes) -> None:
     axes.set(title=metric + " (dot: best round)" * (fits[0].best_round is not None), xlabel="round")
 
 
-def _soak_memory(report: SoakReport, axes: Axes) -> None:
+def _soak_memory(report: SoakFacts, axes: Axes) -> None:
     for process in dict.fromkeys(name for each in report.iterations for name in each.processes):
         usages = [each.processes.get(process) for each in report.iterations]
         axes.plot([usage.rss_bytes / _MIB if usage else math.nan for usage in usages], label=process)
@@ -161,7 +161,7 @@ def _soak_memory(report: SoakReport, axes: Axes) -> None:
     axes.set(title="After each iteration", xlabel="iteration", ylabel="RSS, MiB", ylim=(0, None))
 
 
-def _soak_time(report: SoakReport, axes: Axes) -> None:
+def _soak_time(report: SoakFacts, axes: Axes) -> None:
     for faulty, colour in [(False, "C0"), (True, _FAULT)]:
         if done := [each for each in report.iterations if bool(each.fault) == faulty]:
             label = "with a fault" if faulty else "calm"
@@ -169,7 +169,7 @@ def _soak_time(report: SoakReport, axes: Axes) -> None:
     axes.set(title="Time", xlabel="iteration", ylabel="seconds", ylim=(0, None))
 
 
-def _soak_counts(report: SoakReport, axes: Axes) -> None:
+def _soak_counts(report: SoakFacts, axes: Axes) -> None:
     for measure in ("threads", "descriptors"):
         totals = [sum(getattr(usage, measure) for usage in each.processes.values()) for each in report.iterations]
         axes.plot(totals, label=measure)

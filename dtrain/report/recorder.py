@@ -6,7 +6,8 @@ import logging
 import time
 from collections.abc import Mapping
 
-from dtrain.report.records import FitReport, Memory, Round
+from dtrain.report.facts import FitFacts, Memory, Round
+from dtrain.report.records import FitReport
 from dtrain.report.tables import describe_metrics
 
 logger = logging.getLogger("dtrain")
@@ -29,7 +30,7 @@ class Display:
     def note(self, text: str) -> None:
         logger.warning("%s", text)
 
-    def decided(self, report: FitReport) -> None:
+    def decided(self, report: FitFacts) -> None:
         """The task, rows and features are now known."""
 
     def close(self) -> None:

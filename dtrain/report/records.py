@@ -1,77 +1,25 @@
-"""What a fit records. Processes are named "client", "scheduler", "worker NAME" and "rank NAME".
+"""The reports that users get: recorded facts, with methods that show them.
 
-The memory in use on a worker's GPU stands among them as "gpu NAME".
+Pickled estimators name these classes by this module, and likewise those in `__all__`.
 """
 
 from __future__ import annotations
 
-import math
 import os
-from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-import numpy as np
-
-from dtrain.version import versions
+from dtrain.report.facts import CrossValidationFacts, Facts, FitFacts, Memory, Recovery, Round, SoakFacts, WorkerShare
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
-FORMAT_VERSION = 1
-PHASES = ("queue", "place", "matrix", "boost", "release")
+__all__ = ["CrossValidationReport", "FitReport", "Memory", "Recovery", "Report", "Round", "SoakReport", "WorkerShare"]
 
 
-@dataclass(frozen=True)
-class Round:
-    index: int
-    seconds: float
-    metrics: dict[str, dict[str, float]]  # by evaluation set, then by metric
-    rss_bytes: dict[str, int]  # by process
-
-
-@dataclass(frozen=True)
-class Memory:
-    at_seconds: float
-    rss_bytes: dict[str, int]
-
-
-@dataclass(frozen=True)
-class WorkerShare:
-    name: str
-    address: str
-    rows: int
-    threads: int
-    budget_bytes: int
-    estimate_bytes: int  # of its rank's peak
-    gpu_budget_bytes: int | None = None
-    gpu_estimate_bytes: int | None = None
-
-
-@dataclass(frozen=True)
-class Recovery:
-    at_seconds: float
-    error: str
-    message: str
-    from_round: int
-
-
-@dataclass
-class Report:
-    kind: ClassVar[str]
-    status: str = "running"  # then "ok", or the name of the error's class
-    message: str = ""
-    versions: dict[str, str] = field(default_factory=lambda: dict(versions()))
-
-    def fail(self, error: BaseException) -> None:
-        """Record the error, and have it carry this report. Ctrl-C and a callback's own error do too."""
-        self.status, self.message = type(error).__name__, str(error)
-        vars(error)["report"] = self
-
-    def to_dict(self) -> dict[str, Any]:
-        """The report as strict JSON's types."""
-        return dict(jsonable({"kind": self.kind, "format": FORMAT_VERSION, **asdict(self)}))
-
+class Report(Facts):
     def to_frame(self) -> pd.DataFrame:
         """A row for each round, fold or iteration."""
         from dtrain.report.frames import frame
@@ -96,149 +44,16 @@ class Report:
         return compact(self)
 
 
-@dataclass
-class FitReport(Report):
-    kind = "fit"
-    task: str | None = None
-    rows: int = 0
-    features: dict[str, str] = field(default_factory=dict)
-    classes: list[Any] = field(default_factory=list)
-    params: dict[str, Any] = field(default_factory=dict)
-    workers: list[WorkerShare] = field(default_factory=list)
-    workers_left_out: dict[str, str] = field(default_factory=dict)  # the reason, by name
-    matrix: str | None = None  # "built", "cached" or "on disk"
-    seconds: float = 0
-    phases: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PHASES, 0.0))
-    rounds: list[Round] = field(default_factory=list)
-    best_round: int | None = None
-    memory: list[Memory] = field(default_factory=list)
-    peak_rss_bytes: dict[str, int] = field(default_factory=dict)
-    scheduler_budget_bytes: int | None = None
-    importance: dict[str, float] = field(default_factory=dict)  # the leading features' shares of the total gain
-    recoveries: list[Recovery] = field(default_factory=list)
-    residue: list[str] = field(default_factory=list)  # keys that the cluster still held at the end
-    notes: list[str] = field(default_factory=list)
-
-    @property
-    def final_round(self) -> Round | None:
-        """The round that the model stands at."""
-        best = [done for done in self.rounds if done.index == self.best_round] or self.rounds[-1:]
-        return best[0] if best else None
-
-    def __repr__(self) -> str:
-        return (
-            f"<FitReport {self.status}: {self.rows:,} rows on {len(self.workers)} workers, "
-            f"{len(self.rounds)} rounds, {self.seconds:.2f} s>"
-        )
+class FitReport(FitFacts, Report):
+    """What happened in one fit."""
 
 
 @dataclass
-class CrossValidationReport(Report):
-    kind = "cv"
-    scores: dict[str, list[float]] = field(default_factory=dict)
-    fits: list[FitReport] = field(default_factory=list)
+class CrossValidationReport(CrossValidationFacts, Report):
+    """Each fold's scores, and the report of its fit."""
 
-    def add(self, fit: FitReport) -> None:
-        self.fits.append(fit)
-        for metric, value in fit.final_round.metrics["validation_0"].items() if fit.final_round else ():
-            self.scores.setdefault(metric, []).append(value)
-
-    def summary(self) -> str:
-        return ", ".join(
-            f"{metric} {np.mean(values):.5g} \N{PLUS-MINUS SIGN} {np.std(values):.2g}"
-            for metric, values in self.scores.items()
-        )
+    fits: Sequence[FitReport] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
-class Usage:
-    pid: int
-    rss_bytes: int
-    threads: int
-    descriptors: int
-
-
-@dataclass(frozen=True)
-class Iteration:
-    index: int
-    seconds: float
-    outcome: str  # "ok", or the name of the error's class
-    metric: float | None
-    fault: str | None
-    processes: dict[str, Usage]
-
-
-@dataclass(frozen=True)
-class Growth:
-    """One process's slopes after warm-up, each per fit."""
-
-    process: str
-    first_rss_bytes: int
-    last_rss_bytes: int
-    rss_bytes: float
-    threads: float
-    descriptors: float
-    leaks: list[str]  # which of the three, in words
-
-
-@dataclass
-class SoakReport(Report):
-    kind = "soak"
-    engine: str = "dtrain"
-    metric: str = ""
-    warm_up: int = 0
-    iterations: list[Iteration] = field(default_factory=list)
-    growth: list[Growth] = field(default_factory=list)
-
-    def __repr__(self) -> str:
-        return f"<SoakReport {self.status}: {len(self.iterations)} iterations of {self.engine}>"
-
-
-@dataclass(frozen=True)
-class DatasetInfo:
-    name: str
-    rows: int
-    size_bytes: int
-    workers: int
-    whole: bool  # False: a worker that held a part of it is gone
-    idle_seconds: float
-    expires_in_seconds: float
-
-
-@dataclass(frozen=True)
-class ProcessStatus:
-    process: str
-    address: str
-    state: str
-    rss_bytes: int | None = None
-    rank_rss_bytes: int | None = None
-    budget_bytes: int | None = None
-
-
-@dataclass(frozen=True)
-class CallStatus:
-    client: str
-    state: str
-    seconds: float
-    round: int | None
-
-
-@dataclass(frozen=True)
-class ClusterStatus:
-    processes: list[ProcessStatus]
-    calls: list[CallStatus]  # fits and predictions, the oldest first
-    datasets: list[DatasetInfo]
-
-
-def jsonable(value: Any) -> Any:
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, dict):
-        return {str(key): jsonable(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [jsonable(item) for item in value]
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
-    if value is None or isinstance(value, str | int):
-        return value
-    return getattr(value, "__name__", type(value).__name__)
+class SoakReport(SoakFacts, Report):
+    """The measurements after each iteration of a soak test, and each process's growth."""

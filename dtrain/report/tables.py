@@ -9,17 +9,17 @@ from typing import TypeAlias
 from dask.utils import format_bytes, format_time
 
 from dtrain.errors import listing
-from dtrain.report.records import (
+from dtrain.report.facts import (
     CallStatus,
-    CrossValidationReport,
+    CrossValidationFacts,
     DatasetInfo,
-    FitReport,
+    Facts,
+    FitFacts,
     Growth,
     Iteration,
     ProcessStatus,
-    Report,
     Round,
-    SoakReport,
+    SoakFacts,
 )
 
 Table: TypeAlias = list[list[str]]  # the first row is the header
@@ -50,20 +50,20 @@ def largest(rss_bytes: Mapping[str, int]) -> str:
     return ", ".join(f"{kind} {format_bytes(rss)}" for kind, rss in sizes.items())
 
 
-def verdict(report: Report) -> str:
-    if isinstance(report, SoakReport):
+def verdict(report: Facts) -> str:
+    if isinstance(report, SoakFacts):
         return _soak_verdict(report)
-    if isinstance(report, CrossValidationReport):
+    if isinstance(report, CrossValidationFacts):
         folds = counted(len(report.fits), "fold")
         return f"{report.summary()} over {folds}" if report.status == "ok" else f"{report.status} in cross-validation"
-    assert isinstance(report, FitReport)
+    assert isinstance(report, FitFacts)
     rounds = counted(report.rounds[-1].index + 1 if report.rounds else 0, "round")
     if report.status != "ok":
         return f"{report.status} after {rounds} and {report.seconds:.2f} s"
     return f"Trained {rounds} on {counted(len(report.workers), 'worker')} in {report.seconds:.2f} s"
 
 
-def fit_facts(report: FitReport) -> dict[str, str]:
+def fit_facts(report: FitFacts) -> dict[str, str]:
     """What isn't known yet is left out."""
     facts = {}
     if report.task is not None:
@@ -82,7 +82,7 @@ def fit_facts(report: FitReport) -> dict[str, str]:
     return facts
 
 
-def workers(report: FitReport) -> Table:
+def workers(report: FitFacts) -> Table:
     peaks = report.peak_rss_bytes
     return [["Worker", "Address", "Rows", "Threads", "Budget", "Worker's peak", "Rank's peak", "Estimated"]] + [
         [
@@ -148,7 +148,7 @@ def datasets(infos: Sequence[DatasetInfo]) -> Table:
     ]
 
 
-def _soak_verdict(report: SoakReport) -> str:
+def _soak_verdict(report: SoakFacts) -> str:
     done = report.iterations
     times = [each.seconds for each in done if each.fault is None]
     facts = f"{counted(len(done), 'iteration')} of {report.engine}" + (
@@ -174,7 +174,7 @@ def iteration_line(done: Iteration | None) -> str:
     return line + (f"  {done.fault}: {done.outcome}" if done.fault else "")
 
 
-def markdown(report: SoakReport) -> str:
+def markdown(report: SoakFacts) -> str:
     def row(cells: Sequence[str]) -> str:
         return "| " + " | ".join(map(_escape, cells)) + " |"
 

@@ -12,8 +12,8 @@ from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextC
 from rich.table import Table
 
 from dtrain.report import tables
+from dtrain.report.facts import FitFacts
 from dtrain.report.recorder import Display
-from dtrain.report.records import FitReport
 
 _LINE_EVERY_SECONDS = 10  # in a log, where there is no bar
 
@@ -87,7 +87,7 @@ class Terminal(Display):
             left = "" if task.time_remaining is None else f", about {format_time(task.time_remaining)} left"
             self.say(f"{task.description}: {task.percentage:.0f}%{left}  {text}")
 
-    def decided(self, report: FitReport) -> None:
+    def decided(self, report: FitFacts) -> None:
         if not self._decided:
             self._decided = True
             facts = tables.fit_facts(report)
@@ -97,7 +97,7 @@ class Terminal(Display):
         if not self._bar.disable:
             self._bar.stop()
 
-    def summary(self, report: FitReport, output: str) -> None:
+    def summary(self, report: FitFacts, output: str) -> None:
         self.say(tables.verdict(report))
         for name, fact in {**tables.fit_facts(report), "Model": output}.items():
             if name not in ("Task", "Data"):  # `decided` has said them

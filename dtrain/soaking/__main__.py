@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from dtrain.core.wire import unpack
 from dtrain.errors import DtrainError
-from dtrain.wire import unpack
 
 workload, result = map(Path, sys.argv[1:])
 try:

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from dtrain import gpu
-from dtrain.client.call import Cluster
 from dtrain.errors import ClusterUnavailable
-from dtrain.report.records import Usage
+from dtrain.job.call import Cluster
+from dtrain.report.facts import Usage
+from dtrain.system import gpu
 
 
 def _probes() -> tuple[Callable[..., Any], ...]:

@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from dtrain.client.fit import Plan, fit
-from dtrain.client.predict import predict
-from dtrain.client.recipe import Recipe
-from dtrain.data import prepare
-from dtrain.data.batch import Array, concat, is_sparse
-from dtrain.data.encode import Encoder
-from dtrain.data.output import Output
-from dtrain.data.schema import Task
+from dtrain.core import prepare
+from dtrain.core.batch import Array, concat, is_sparse
+from dtrain.core.output import Output
+from dtrain.core.schema import Task
+from dtrain.core.spec import Recipe
 from dtrain.errors import InputError, LeakDetected
+from dtrain.job.fit import Plan, fit
+from dtrain.job.predict import predict
+from dtrain.read.encode import Encoder
 from dtrain.report.recorder import Silent
 from dtrain.trainer import Trainer
 
@@ -74,7 +74,7 @@ class Workload:
         """The same rows as a pandas frame of numbers, which is what xgboost.dask's users have."""
         import pandas as pd
 
-        from dtrain.client.sources import open_input
+        from dtrain.read.source import open_input
 
         source: Any = open_input(self.features, self.roles)
         if not hasattr(source, "pieces") or set(self.roles) != {"label"}:

@@ -17,17 +17,18 @@ import numpy as np
 import psutil
 from distributed import Client
 
-from dtrain import gpu
-from dtrain.data.schema import Task
+from dtrain.core.schema import Task
+from dtrain.core.wire import pack
 from dtrain.errors import DtrainError, InputError, LeakDetected, TrainingFailed
-from dtrain.guard import endurance
 from dtrain.limits import Limits, size
-from dtrain.report.records import Iteration, SoakReport
+from dtrain.policy import endurance
+from dtrain.report.facts import Iteration
+from dtrain.report.records import SoakReport
 from dtrain.soaking.census import Census
 from dtrain.soaking.chaos import OwnCluster
 from dtrain.soaking.iteration import Outcome, Workload, higgs_shaped
+from dtrain.system import gpu
 from dtrain.trainer import Trainer
-from dtrain.wire import pack
 
 _CHAOS_STALL_SECONDS = 3
 _CLEAN_UP_SECONDS = 5

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 from dask.system import CPU_COUNT
 
-from dtrain import gpu, scratch
-from dtrain.worker import sockets
+from dtrain.system import gpu, scratch, sockets
 from dtrain.worker.session import Session
 
 REACH_SECONDS = 2.0

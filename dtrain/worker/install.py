@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from dtrain import hooks
-from dtrain.messages import Slot
+from dtrain.core.slots import Slot
+from dtrain.core.wire import Blob
+from dtrain.net import hooks
 from dtrain.version import versions
-from dtrain.wire import Blob
 
 if TYPE_CHECKING:
     from distributed import Worker

@@ -9,18 +9,17 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
-from dtrain import gpu
-from dtrain.data.batch import Array, Batch, concat, rebatch
-from dtrain.data.encode import Encoder, Source
-from dtrain.data.files import Files, FileSource
-from dtrain.data.memory import Tables
-from dtrain.data.output import Output, Scores
-from dtrain.data.paths import File
-from dtrain.data.profile import Profile
-from dtrain.data.schema import Schema, positions
-from dtrain.data.split import cut, packed
-from dtrain.messages import Slot
-from dtrain.wire import Blob, pack, unpack
+from dtrain.core.batch import Array, Batch, concat, rebatch
+from dtrain.core.output import Output, Scores
+from dtrain.core.profile import Profile
+from dtrain.core.schema import Schema, positions
+from dtrain.core.slots import Slot, cut, packed
+from dtrain.core.wire import Blob, pack, unpack
+from dtrain.read.encode import Encoder, Source
+from dtrain.read.files import Files, FileSource
+from dtrain.read.paths import File
+from dtrain.read.tables import Tables
+from dtrain.system import gpu
 from dtrain.worker.session import Session
 
 

@@ -20,12 +20,13 @@ import numpy as np
 from distributed.comm import Comm, get_address_host
 from distributed.protocol import to_serialize
 
-from dtrain import hooks
+from dtrain.core.slots import Slot
+from dtrain.core.wire import Blob, unpack
 from dtrain.limits import port_range
-from dtrain.messages import Failure, Job, Named, Reply, Request, Sample, Slot, Turn, WorkerInfo
-from dtrain.wire import Blob, unpack
-from dtrain.worker import sockets
-from dtrain.worker.child import Child
+from dtrain.net import hooks
+from dtrain.net.messages import Failure, Job, Named, Reply, Request, Sample, Turn, WorkerInfo
+from dtrain.system import sockets
+from dtrain.worker.rank_process import Child
 from dtrain.worker.supervisor import Supervisor
 
 T = TypeVar("T")

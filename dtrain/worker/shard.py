@@ -5,8 +5,8 @@ import os
 import tempfile
 from concurrent.futures import Executor
 
-from dtrain.messages import Slot
-from dtrain.wire import Blob, pack, read_blob, unpack
+from dtrain.core.slots import Slot
+from dtrain.core.wire import Blob, pack, read_blob, unpack
 
 
 class Shard:

@@ -7,8 +7,8 @@ import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
-from dtrain.messages import Named
-from dtrain.wire import Blob
+from dtrain.core.wire import Blob
+from dtrain.net.messages import Named
 from dtrain.worker.shard import Shard
 
 

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 
 import psutil
 
-from dtrain import gpu, scratch
-from dtrain.activity import Activity, Clock
-from dtrain.cgroup import host_bytes
-from dtrain.messages import TICK_SECONDS, Event, Failure
-from dtrain.worker.child import Child
+from dtrain.net.messages import TICK_SECONDS, Event, Failure
+from dtrain.system import gpu, scratch
+from dtrain.system.activity import Activity, Clock
+from dtrain.system.cgroup import host_bytes
+from dtrain.worker.rank_process import Child
 from dtrain.worker.shard import Shard
 from dtrain.worker.shelf import Shelf
 

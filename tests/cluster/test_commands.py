@@ -13,7 +13,8 @@ from distributed import Client
 from harness import cli, eventually, table
 
 import dtrain
-from dtrain import DaskXGBClassifier, credentials
+from dtrain import DaskXGBClassifier
+from dtrain.cluster import credentials
 from dtrain.cluster.doctor import examine
 from dtrain.cluster.launch import Launcher
 from dtrain.cluster.status import status

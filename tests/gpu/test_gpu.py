@@ -9,8 +9,9 @@ import xgboost.dask
 from harness import eventually, table
 
 import dtrain
-from dtrain import DaskXGBClassifier, gpu
+from dtrain import DaskXGBClassifier
 from dtrain.soaking.iteration import higgs_shaped
+from dtrain.system import gpu
 
 pytestmark = [pytest.mark.skipif(not gpu.visible(), reason="no GPU is visible"), pytest.mark.timeout(600)]
 X, y = table(200_000)

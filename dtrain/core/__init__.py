@@ -1,0 +1,1 @@
+"""What every process shares: a fit's specification, schemas, batches, bins, models and checkpoints."""

@@ -1,1 +1,0 @@
-"""Sources to batches, and batches to features and bins."""

@@ -1,0 +1,47 @@
+"""The verdict on a soak test's measurements."""
+
+from collections.abc import Sequence
+from statistics import median
+
+from dask.utils import format_bytes
+
+from dtrain.policy.leak import trend
+from dtrain.report.facts import Growth, Iteration
+
+# Growth counts only once it adds up to more than an allocator's or a thread pool's settling.
+_NOISE = {"rss_bytes": 6 << 20, "threads": 8, "descriptors": 8}
+_SLOWER, _SLOWER_SECONDS = 1.5, 0.05
+
+
+def warm_up(iterations: int) -> int:
+    return min(max(iterations // 5, 3), 100, iterations // 2)
+
+
+def growth(iterations: Sequence[Iteration], most_bytes: int) -> list[Growth]:
+    """Judge each process by its longest life, since a restart begins a new series."""
+    found = []
+    for process in dict.fromkeys(name for each in iterations for name in each.processes):
+        usages = [each.processes[process] for each in iterations if process in each.processes]
+        pids = [usage.pid for usage in usages]
+        longest = max(dict.fromkeys(pids), key=pids.count)
+        life = [usage for usage in usages if usage.pid == longest]
+        life = life[warm_up(len(life)) :]
+        trends = {measure: trend([getattr(usage, measure) for usage in life]) for measure in _NOISE}
+        leaks = []
+        for measure, each in trends.items():
+            is_memory = measure == "rss_bytes"
+            if each.steady and each.growth > _NOISE[measure] and each.slope > most_bytes * is_memory:
+                leaks.append(f"{format_bytes(int(each.slope)) if is_memory else f'{each.slope:.2f} {measure}'} a fit")
+        rss, threads, descriptors = (each.slope for each in trends.values())
+        found.append(Growth(process, life[0].rss_bytes, life[-1].rss_bytes, rss, threads, descriptors, leaks))
+    return found
+
+
+def slowdown(iterations: Sequence[Iteration]) -> str | None:
+    times = [each.seconds for each in iterations[warm_up(len(iterations)) :] if each.fault is None]
+    if (third := len(times) // 3) < 4:
+        return None
+    early, late = median(times[:third]), median(times[-third:])
+    if trend(times).steady and late > max(_SLOWER * early, early + _SLOWER_SECONDS):
+        return f"Fits slowed down steadily, from {early:.2f} s to {late:.2f} s."
+    return None

@@ -1,0 +1,115 @@
+"""The verdict on a running call, from timestamped samples and the limits. It does no I/O."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dtrain.errors import DtrainError
+from dtrain.limits import Limits
+from dtrain.net.messages import Failure, Sample, SchedulerSample, WorkerInfo
+from dtrain.policy import explain
+from dtrain.policy.explain import Moment
+
+SCHEDULER_SHARE = 0.8
+# A closed connection or a broken allreduce may only be the echo of a cause that is still on its way.
+_GRACE_SECONDS = {"lost": 0.5, "peer": 1.0}
+_GENERAL_STALL_GRACE_SECONDS = 0.6
+_BUSY_CALLBACK_FACTOR = 10
+_CONNECT_SECONDS = 5
+
+
+@dataclass
+class Watched:
+    """The latest news of one worker."""
+
+    name: str
+    address: str
+    heard_at: float
+    info: WorkerInfo | None = None
+    sample: Sample | None = None
+    failure: Failure | None = None
+    failed_at: float = 0
+
+
+@dataclass(frozen=True)
+class Observation:
+    """Times ending in `_at` are on a clock that stands still while the client is suspended."""
+
+    now: float
+    elapsed_seconds: float  # by the wall clock
+    moment: Moment
+    workers: Sequence[Watched]
+    scheduler: SchedulerSample | None
+    scheduler_heard_at: float
+    scheduler_lost: bool
+    moved_at: float  # the last reply or round, or work done by the client itself
+    waiting: bool = False  # for its turn or for workers, which is no stall
+    runs_tasks: bool = False  # so the workers' own CPU time is progress too
+    guards_scheduler: bool = True
+
+
+def judge(seen: Observation, limits: Limits) -> DtrainError | None:
+    failed = sorted((w for w in seen.workers if w.failure), key=lambda worker: worker.failed_at)
+    if seen.scheduler_lost:
+        return explain.scheduler_lost(seen.moment)
+    if failed:
+        return _first_cause(failed, seen)
+    if limits.timeout is not None and seen.elapsed_seconds > limits.timeout:
+        return explain.timed_out(limits.timeout, seen.moment)
+    if seen.now - seen.scheduler_heard_at > limits.stall_timeout:
+        return explain.scheduler_silent(limits.stall_timeout, seen.moment)
+    if seen.scheduler is not None and seen.guards_scheduler:
+        budget = scheduler_budget(seen.scheduler, limits)
+        if seen.scheduler.rss_bytes > budget:
+            return explain.scheduler_swollen(seen.scheduler.rss_bytes, budget, seen.moment)
+    return _stall(seen, limits.stall_timeout)
+
+
+def scheduler_budget(scheduler: SchedulerSample, limits: Limits) -> int:
+    return limits.scheduler_memory or int(SCHEDULER_SHARE * scheduler.host_bytes)
+
+
+def _first_cause(failed: list[Watched], seen: Observation) -> DtrainError | None:
+    def grace(worker: Watched) -> float:
+        return _GRACE_SECONDS.get(worker.failure.kind, 0) if worker.failure else 0
+
+    worker = min(failed, key=grace)
+    assert worker.failure is not None
+    killed_at = seen.scheduler.killed_for_memory.get(worker.address) if seen.scheduler else None
+    if worker.failure.kind == "lost" and killed_at is not None:
+        return explain.killed_by_nanny(worker.name, killed_at, seen.moment)
+    if seen.now - worker.failed_at < grace(worker):
+        return None
+    job = worker.sample.job if worker.sample else None
+    moment = seen.moment.in_round(worker.failure.round, job.pulse.round if job else None)
+    return explain.failure(worker.name, worker.failure, worker.info, worker.sample, moment)
+
+
+def _stall(seen: Observation, limit: float) -> DtrainError | None:
+    """Name a culprit if there is one. Its peers are idle too, but only because they wait for it."""
+    if silent := [w.name for w in seen.workers if seen.now - w.heard_at > limit]:
+        return explain.stalled(silent, "has sent nothing, so it is frozen or cut off", limit, seen.moment)
+    samples = {w.name: w.sample for w in seen.workers if w.sample}
+    jobs = {name: sample.job for name, sample in samples.items() if sample.job}
+    idle = {name: job for name, job in jobs.items() if job.idle_seconds > limit}
+    if frozen := [name for name, job in idle.items() if job.unresponsive]:
+        return explain.stalled(frozen, "has a rank that is frozen", limit, seen.moment)
+    stuck = {
+        name: job.pulse
+        for name, job in jobs.items()
+        if job.pulse.user_seconds > limit * (1 if name in idle else _BUSY_CALLBACK_FACTOR)
+    }
+    for pulse in stuck.values():
+        moment = seen.moment.in_round(pulse.round)
+        return explain.stalled(list(stuck), f"is stuck in {pulse.user_code}", limit, moment)
+    # A link that was working gets nearly the whole limit to come back; one that never opened is a firewall.
+    for name, job in jobs.items() if all(seen.now - w.heard_at < 1 for w in seen.workers) else ():
+        if (peer := job.unanswered) and job.idle_seconds > min(limit - 1, limit if peer.was_open else _CONNECT_SECONDS):
+            hosts = {w.name: w.info.host for w in seen.workers if w.info}
+            return explain.blocked(name, peer, hosts, seen.moment.in_round(job.pulse.round))
+    quiet = [seen.now - seen.moved_at, *(job.idle_seconds for job in jobs.values())]
+    quiet += [sample.idle_seconds for sample in samples.values() if seen.runs_tasks]
+    if not seen.waiting and min(quiet) > limit + _GENERAL_STALL_GRACE_SECONDS:
+        return explain.nothing_moves(list(jobs), limit, seen.runs_tasks, seen.moment)
+    return None

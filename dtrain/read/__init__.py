@@ -1,0 +1,1 @@
+"""Tables, Dask collections and files, turned into batches."""

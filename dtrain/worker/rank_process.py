@@ -1,0 +1,232 @@
+"""The rank process as its worker sees it: start, talk, measure, cap, kill."""
+
+import asyncio
+import logging
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import psutil
+
+from dtrain.core.wire import LENGTH, Blob, pack, unpack
+from dtrain.net.messages import Event, Failure, Job, Order, Pulse, Reply, Tidy
+from dtrain.system import freshness, gpu, scratch, sockets
+from dtrain.system.activity import Activity, Clock
+
+logger = logging.getLogger("dtrain.rank")
+
+_STACK_BYTES = 8 << 20
+_SILENT_SECONDS = 2.0
+_ENVIRONMENT = {
+    "OPENBLAS_NUM_THREADS": "1",
+    # Arrow's own pool reserves a gigabyte, which would count against the cap.
+    "ARROW_DEFAULT_MEMORY_POOL": "system",
+    # A nanny's settings would have glibc map and unmap the buffers of every batch.
+    "MALLOC_MMAP_THRESHOLD_": str(16 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(32 << 20),
+}
+
+
+class Child:
+    def __init__(
+        self, threads: int, directory: str, clock: Clock, listener: Callable[["Child", Event | Failure], None]
+    ) -> None:
+        self.holds: frozenset[str] = frozenset()  # the shards that its cached matrices come from
+        self.settled_rss_bytes = 0  # when it first held just those
+        self.fresh_rss_bytes = 0
+        self.used_at = clock.now()
+        self.alive = True
+        self._threads, self._clock, self._listener = threads, clock, listener
+        self._inherited = list(sys.path), dict(os.environ)
+        self._user_modules: dict[str, freshness.Stamp] = {}
+        self._cache = scratch.new_name(directory)
+        self._loop = asyncio.get_running_loop()
+        self._socket, their_socket = socket.socketpair()
+        self._descriptors, their_descriptors = socket.socketpair()
+        self._errors, their_errors = socket.socketpair()
+        with their_socket, their_descriptors, their_errors:
+            inherited = [their_socket.fileno(), their_descriptors.fileno()]
+            self._popen = subprocess.Popen(  # not multiprocessing: Dask's workers are daemonic
+                [sys.executable, "-P", "-m", "dtrain.rank", *map(str, [self._cache, os.getpid(), *inherited])],
+                env={
+                    **gpu.RANK_ENVIRONMENT,
+                    **os.environ,
+                    **_ENVIRONMENT,
+                    "OMP_NUM_THREADS": str(threads),
+                    "PYTHONPATH": os.pathsep.join(path or "." for path in sys.path),
+                },
+                pass_fds=inherited,
+                stdin=subprocess.DEVNULL,
+                stderr=their_errors.fileno(),
+                start_new_session=True,  # a terminal's Ctrl-C is for the client to handle
+            )
+        self._socket.setblocking(False)
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)  # a batch in fewer wake-ups
+        self._errors.setblocking(False)
+        self._process = psutil.Process(self._popen.pid)
+        self._activity = Activity(0.03, clock.now())
+        self._pulse, self._pulse_at = Pulse(), clock.now()
+        self._last_words = ""
+        self._jobs = 0
+        self._one_at_a_time = asyncio.Lock()
+        self._reply: asyncio.Future[Any] = self._loop.create_future()  # the first says that it is ready
+        self._tasks = [asyncio.create_task(self._listen()), asyncio.create_task(self._log_errors())]
+
+    async def run(self, job: Blob, shards: Mapping[str, int], room: Callable[[], int | None]) -> Blob:
+        """Run a job with these descriptors, letting the rank grow by `room()` bytes."""
+        result: Blob = await self._exchange([pack(Order(tuple(shards))), job], list(shards.values()), room)
+        return result
+
+    async def tidy(self, live: frozenset[str]) -> None:
+        holds, self._user_modules = await self._exchange([pack(Tidy(live))], [], lambda: None)
+        if holds != self.holds or not self.settled_rss_bytes:
+            self.holds, self.settled_rss_bytes = holds, self.rss_bytes()
+
+    async def send(self, blob: Blob) -> None:
+        with suppress(OSError):  # `_listen` reports its death
+            await self._loop.sock_sendall(self._socket, LENGTH.pack(len(blob)))
+            await self._loop.sock_sendall(self._socket, blob.data)
+
+    async def _exchange(self, blobs: list[Blob], descriptors: list[int], room: Callable[[], int | None]) -> Any:
+        if not self._jobs:
+            self._activity.worked_at = self._pulse_at = self._clock.now()
+        self._jobs += 1
+        try:
+            async with self._one_at_a_time:
+                await asyncio.shield(self._reply)
+                self.fresh_rss_bytes = self.fresh_rss_bytes or self.rss_bytes()
+                self._reply = self._loop.create_future()
+                with suppress(OSError, psutil.Error):
+                    self._cap(room())
+                    for descriptor in descriptors:
+                        socket.send_fds(self._descriptors, [b"."], [descriptor])
+                for blob in blobs:
+                    await self.send(blob)
+                return await asyncio.shield(self._reply)
+        finally:
+            self._jobs -= 1
+            self.used_at = self._clock.now()
+
+    def _cap(self, room_bytes: int | None) -> None:
+        """Have the kernel refuse an allocation past the budget. Polling alone could come too late."""
+        if sys.platform != "linux":
+            return
+        _, most = self._process.rlimit(psutil.RLIMIT_DATA)
+        limit = most
+        if room_bytes is not None:
+            # The limit counts reserved memory, such as the stacks of threads that are yet to start.
+            limit = self._process.memory_info().data + max(room_bytes, 0) + (self._threads + 4) * _STACK_BYTES
+            limit = limit if most == psutil.RLIM_INFINITY else min(limit, most)
+        self._process.rlimit(psutil.RLIMIT_DATA, (limit, most))
+
+    def rss_bytes(self) -> int:
+        try:
+            return int(self._process.memory_info().rss) if self.alive else 0
+        except psutil.Error:
+            return 0
+
+    @property
+    def busy(self) -> bool:
+        return not self._reply.done()
+
+    @property
+    def stale(self) -> bool:
+        """Whether the worker's path, environment or code has changed since the rank took them."""
+        return self._inherited != (sys.path, dict(os.environ)) or freshness.is_stale(self._user_modules)
+
+    @property
+    def stopped(self) -> bool:
+        with suppress(psutil.Error):
+            return self._process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+        return False
+
+    def job(self) -> Job | None:
+        if not self._jobs:
+            return None
+        now = self._clock.now()
+        with suppress(psutil.Error), self._process.oneshot():
+            runnable = self._process.status() == psutil.STATUS_RUNNING
+            self._activity.note(now, sum(self._process.cpu_times()[:2]), runnable=runnable)
+        unresponsive = self.stopped or now - self._pulse_at > _SILENT_SECONDS
+        idle_seconds = now - self._activity.worked_at
+        blocked = sockets.unanswered(self._process) if idle_seconds > 1 else None
+        return Job(idle_seconds, unresponsive, self._pulse, blocked)
+
+    def kill(self) -> None:
+        """End the rank and whatever its callbacks started. Nobody is told."""
+        if self.alive:
+            self.alive = False
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._popen.pid, signal.SIGKILL)
+
+    async def gone(self) -> None:
+        await asyncio.wait([self._tasks[0]])
+
+    async def _listen(self) -> None:
+        try:
+            while True:
+                (size,) = LENGTH.unpack((await self._receive(LENGTH.size)).data)
+                self._hear(unpack(await self._receive(size)))
+        except (OSError, EOFError):
+            await self._bury()
+        finally:
+            self.kill()
+            shutil.rmtree(self._cache, ignore_errors=True)
+            self._tasks[1].cancel()
+            await asyncio.wait([self._tasks[1]])
+            for end in (self._socket, self._descriptors, self._errors):
+                self._loop.remove_writer(end)
+                end.close()
+
+    def _hear(self, message: Pulse | Reply | Event | Failure) -> None:
+        self._pulse_at = self._clock.now()
+        if isinstance(message, Pulse):
+            if message.steps != self._pulse.steps:
+                self._activity.worked_at = self._pulse_at
+            self._pulse = message
+        elif isinstance(message, Reply):
+            self._activity.worked_at, self._pulse = self._pulse_at, Pulse(self._pulse.steps)
+            self._reply.set_result(message.value)
+        elif self.alive:
+            self._listener(self, message)
+
+    async def _bury(self) -> None:
+        await asyncio.wait([self._tasks[1]], timeout=0.2)
+        expected = not self.alive
+        self.kill()  # before the pid is reaped, and could be given to another process
+        while (code := self._popen.poll()) is None:
+            await asyncio.sleep(0.002)
+        if not expected:
+            self._listener(self, _cause_of_death(code, self._last_words))
+
+    async def _receive(self, size: int) -> Blob:
+        blob, done = np.empty(size, np.uint8), 0
+        while done < size:
+            if not (count := await self._loop.sock_recv_into(self._socket, blob.data[done:])):
+                raise EOFError
+            done += count
+        return blob
+
+    async def _log_errors(self) -> None:
+        while data := await self._loop.sock_recv(self._errors, 1 << 16):
+            text = data.decode(errors="replace")
+            self._last_words = (self._last_words + text)[-4000:]
+            logger.warning("%s", text.rstrip())
+
+
+def _cause_of_death(code: int, last_words: str) -> Failure:
+    if any(sign in last_words[-2000:] for sign in ("bad_alloc", "bad_malloc", "MemoryError", "allocate memory")):
+        return Failure("memory", "an allocation was refused", last_words)
+    if code == 255:  # XGBoost calls exit(-1) when its tracker says that another rank has failed
+        return Failure("peer", "XGBoost's tracker told the rank to exit", last_words)
+    if code >= 0:
+        return Failure("crashed", f"exited with code {code}", last_words)
+    likely = ", which is how the kernel ends a process when its host runs out of memory" * (-code == signal.SIGKILL)
+    return Failure("crashed", f"was killed by {signal.Signals(-code).name}{likely}", last_words)
