@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from dtrain.errors import (
+    Cancelled,
     ClusterUnavailable,
     DtrainError,
     FitStalled,
@@ -43,6 +44,7 @@ _HOMES = {
 }
 
 __all__ = [
+    "Cancelled",
     "Checkpoint",
     "ClusterUnavailable",
     "DaskXGBClassifier",

@@ -58,6 +58,12 @@ class LeakDetected(DtrainError):
     exit_code = 7
 
 
+class Cancelled(DtrainError):
+    """Someone else cancelled the job's Dask tasks."""
+
+    exit_code = 8
+
+
 def listing(items: Iterable[object], most: int = 8) -> str:
     """Quote the first few items for a message."""
     quoted = [repr(item) for item in items]

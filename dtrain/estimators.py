@@ -25,15 +25,16 @@ from dtrain.core.checkpoint import Checkpoint
 from dtrain.core.model import Model
 from dtrain.core.output import Output
 from dtrain.core.schema import Task
-from dtrain.core.spec import Recipe
+from dtrain.core.spec import FitSpec
 from dtrain.errors import InputError
-from dtrain.job.call import Cluster
+from dtrain.job.boost import Follower
+from dtrain.job.cluster import Cluster
 from dtrain.job.dataset import Dataset
-from dtrain.job.fit import Plan, fit
+from dtrain.job.fit import Data, fit
 from dtrain.job.predict import predict
 from dtrain.job.truth import predict_with_truth
 from dtrain.limits import Limits
-from dtrain.read.source import Input, open_input
+from dtrain.read.source import open_source, roles_of
 from dtrain.report.facts import Round
 from dtrain.report.records import FitReport
 from dtrain.system import gpu
@@ -55,17 +56,7 @@ class Estimator(_Base):
     _cluster: Cluster | None = None
     _model: Model | None = None
 
-    def fit(self, X: Any, y: Any = None, **options: Any) -> Self:
-        """Fit on the current Dask client or, with none, on a private cluster. See `fit_on` for the options."""
-        return self._on_cluster(lambda cluster: self.fit_on(cluster, X, y, **options), needed=True)  # type: ignore[no-any-return]
-
-    def fit_on(self, cluster: Cluster, X: Any, y: Any = None, **options: Any) -> Self:
-        fitted = fit(cluster, self.plan(X, y, **options))
-        self._take(fitted.model)
-        self.evals_result_, self.report_ = fitted.history, fitted.report
-        return self
-
-    def plan(
+    def fit(
         self,
         X: Any,
         y: Any = None,
@@ -75,7 +66,7 @@ class Estimator(_Base):
         qid: Any = None,
         label_lower_bound: Any = None,
         label_upper_bound: Any = None,
-        eval_set: Sequence[Any] | None = None,
+        eval_set: Sequence[Any] | Dataset | None = None,
         sample_weight_eval_set: Sequence[Any] | None = None,
         base_margin_eval_set: Sequence[Any] | None = None,
         eval_qid: Sequence[Any] | None = None,
@@ -86,42 +77,47 @@ class Estimator(_Base):
         feature_weights: Any = None,
         on_round: Callable[[Round], object] | None = None,
         retries: int = 0,
+        ranks: int | None = None,
         checkpoint: str | os.PathLike[str] | None = None,
         resume: Checkpoint | str | os.PathLike[str] | None = None,
-    ) -> Plan:
-        """Check the arguments of `fit`. An evaluation set is (X, y), (X, lower, upper) or placed data."""
+    ) -> Self:
+        """Fit on the current Dask client or, with none, on a private cluster.
+
+        X: a table, files, a Dask collection or placed data.
+        y, sample_weight, base_margin, qid: each a column, or the name of one of X's.
+        label_lower_bound, label_upper_bound: survival times, in place of y.
+        eval_set: a list of (X, y), (X, lower, upper) or placed data. The lists that follow it have an item for each.
+        verbose: log the metrics every so many rounds, to the logger "dtrain".
+        xgb_model: a model, booster or file to add trees to.
+        on_round: called in this thread after each round. It returns true to stop.
+        retries: how many lost or frozen workers to recover from.
+        ranks: the most workers to train on.
+        checkpoint: a path at which to keep a recent checkpoint.
+        resume: a checkpoint, or its path, to go on from.
+        """
         if group is not None or eval_group is not None:
             raise InputError("Give each row's query in `qid` instead of `group`, as with xgboost.dask.")
+        spec = replace(self.compile(xgb_model, feature_weights), retries=retries, ranks=ranks)
+        roles = roles_of(y, sample_weight, base_margin, qid, label_lower_bound, label_upper_bound)
+        evals = _evaluation_sets(eval_set, sample_weight_eval_set, base_margin_eval_set, eval_qid)
+
+        def work(cluster: Cluster) -> Estimator:
+            data, opened = open_data(spec, X, roles, "X"), []
+            for number, (features, own) in enumerate(evals):
+                is_same = features is X and own.keys() == roles.keys() and all(own[r] is roles[r] for r in roles)
+                opened.append(data if is_same else open_data(spec, features, own, f"eval_set[{number}]"))
+            follower = Follower(on_round=on_round, verbose=verbose or False, checkpoint_path=checkpoint)
+            fitted = fit(cluster, spec, data, opened, follower, resume)
+            self._take(fitted.model)
+            self.evals_result_, self.report_ = fitted.history, fitted.report
+            return self
+
+        return self._on_cluster(work, needed=True)  # type: ignore[no-any-return]
+
+    def compile(self, xgb_model: Any = None, feature_weights: Any = None) -> FitSpec:
+        """Check the estimator's parameters, and return them as what a job trains."""
         params = self.get_params() | ({} if feature_weights is None else {"feature_weights": feature_weights})
-        recipe = Recipe.of(self.task, params, None if xgb_model is None else _as_model(xgb_model, self.task))
-        roles = {"label": y, "weight": sample_weight, "margin": base_margin, "group": qid}
-        roles |= {"lower": label_lower_bound, "upper": label_upper_bound}
-        data = _open(recipe, X, roles, "X")
-        sets = [eval_set] if isinstance(eval_set, Dataset) else list(eval_set or ())
-        extras = {"weight": sample_weight_eval_set, "margin": base_margin_eval_set, "group": eval_qid}
-        if any(values is not None and len(values) != len(sets) for values in extras.values()):
-            raise InputError(
-                f"There are {len(sets)} evaluation sets, so each list that goes with them needs as many items."
-            )
-        evals = []
-        for number, item in enumerate(sets):
-            parts = [item] if isinstance(item, Dataset) else item
-            if not isinstance(parts, list | tuple) or len(parts) > 3:
-                raise InputError("eval_set must be a list, such as [(X_valid, y_valid)].")
-            own = dict(zip(["label"] if len(parts) < 3 else ["lower", "upper"], parts[1:], strict=False))
-            own |= {role: values[number] for role, values in extras.items() if values is not None}
-            same = parts[0] is X and all(own.get(role) is value for role, value in roles.items())
-            evals.append(data if same else _open(recipe, parts[0], own, f"eval_set[{number}]"))
-        return Plan(
-            recipe,
-            data,
-            evals,
-            on_round=on_round,
-            verbose=verbose or False,
-            retries=retries,
-            resume=resume,
-            checkpoint=checkpoint,
-        )
+        return FitSpec.of(self.task, params, None if xgb_model is None else _as_model(xgb_model, self.task))
 
     def predict(
         self,
@@ -205,8 +201,9 @@ class Estimator(_Base):
         self._client = client
 
     def bound_to(self, cluster: Cluster) -> Self:
+        """Return a shallow copy whose jobs run on a Trainer's cluster."""
         bound = copy.copy(self)
-        bound._cluster, bound._model = cluster, self.model
+        bound._cluster, bound._model = cluster, self.model if self.__sklearn_is_fitted__() else None
         return bound
 
     def _on_cluster(self, work: Callable[[Any], Any], *, needed: bool) -> Any:
@@ -293,11 +290,28 @@ def _as_model(given: Any, task: Task) -> Model:
     return Model.of(given, task) if isinstance(given, xgboost.Booster) else Model.load(given, task)
 
 
-def _open(recipe: Recipe, features: Any, roles: Mapping[str, Any], name: str) -> Input | Dataset:
-    given = [role for role, value in roles.items() if value is not None]
+def _evaluation_sets(eval_set: Any, *lists: Sequence[Any] | None) -> list[tuple[Any, dict[str, Any]]]:
+    """Pair each evaluation set's features with its roles. The `lists` are of weights, base margins and queries."""
+    items = [eval_set] if isinstance(eval_set, Dataset) else list(eval_set or ())
+    if any(values is not None and len(values) != len(items) for values in lists):
+        raise InputError(
+            f"There are {len(items)} evaluation sets, so each list that goes with them needs as many items."
+        )
+    sets = []
+    for number, item in enumerate(items):
+        parts = [item] if isinstance(item, Dataset) else item
+        if not isinstance(parts, list | tuple) or not 0 < len(parts) <= 3:
+            raise InputError("eval_set must be a list, such as [(X_valid, y_valid)].")
+        label, bounds = (parts[1], ()) if len(parts) == 2 else (None, parts[1:])
+        sets.append((parts[0], roles_of(label, *(None if each is None else each[number] for each in lists), *bounds)))
+    return sets
+
+
+def open_data(spec: FitSpec, features: Any, roles: Mapping[str, Any], name: str) -> Data:
+    """Check that features come with the roles that a fit needs, and open them unless they are placed data."""
     if not isinstance(features, Dataset):
-        recipe.check_roles(given, name)
-        return open_input(features, roles, name)
-    if given:
+        spec.check_roles(list(roles), name)
+        return open_source(features, roles, name)
+    if roles:
         raise InputError(f"{name} is placed data, which has its own labels and weights. Give them to `place`.")
     return features

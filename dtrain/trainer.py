@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from dask.utils import format_bytes, format_time
@@ -14,17 +16,18 @@ from distributed import Client, Security
 from dtrain.cluster import connect, private
 from dtrain.errors import InputError
 from dtrain.job import named
-from dtrain.job.call import Call, Cluster
+from dtrain.job.cluster import Cluster
 from dtrain.job.dataset import Dataset
-from dtrain.job.place import place_and_keep
+from dtrain.job.driver import drive
 from dtrain.limits import Limits, seconds
-from dtrain.read.source import open_input
-from dtrain.report.facts import DatasetInfo
+from dtrain.read.source import open_source, roles_of
+from dtrain.report.facts import DatasetInfo, Round
 from dtrain.report.notebook import usual_display
-from dtrain.report.recorder import Display, Recorder
+from dtrain.report.recorder import Display
 from dtrain.system import gpu
 
 if TYPE_CHECKING:
+    from dtrain.core.checkpoint import Checkpoint
     from dtrain.estimators import Estimator
     from dtrain.job.crossval import CrossValidation
 
@@ -93,8 +96,7 @@ class Trainer:
         for cross-validation. With a `name`, the data stays for any process to use, until it has gone
         unused for `expires_after`.
         """
-        roles = {"label": y, "weight": sample_weight, "margin": base_margin, "group": qid}
-        roles |= {"lower": label_lower_bound, "upper": label_upper_bound}
+        roles = roles_of(y, sample_weight, base_margin, qid, label_lower_bound, label_upper_bound)
         return self.place_roles(X, roles, None, name, expires_after, replace)
 
     def place_roles(
@@ -106,25 +108,27 @@ class Trainer:
         expires_after: float | str = "24h",
         replace: bool = False,
     ) -> Dataset:
-        source, keep_seconds = open_input(features, roles), seconds("expires_after", expires_after)
-        with Call(self.cluster, Recorder(display or usual_display())) as call:
-            if name is not None:
-                return named.publish(call, source, name, keep_seconds, replaces=replace)
-            self._datasets.add(dataset := place_and_keep(call, source))
+        """As `place`, for columns that are given by their roles."""
+        source, keep_seconds = open_source(features, roles), seconds("expires_after", expires_after)
+        display = display or usual_display()
+        if name is not None:
+            return drive(
+                self.cluster, lambda d: named.publish(d, source, name, keep_seconds, replace), "place", display
+            )
+        self._datasets.add(dataset := drive(self.cluster, partial(Dataset.place, source=source), "place", display))
         return dataset
 
     def dataset(self, name: str) -> Dataset:
-        """The data that any process has placed under this name."""
-        with Call(self.cluster) as call:
-            return named.fetch(call, name)
+        """Return the data that any process has placed under this name."""
+        return drive(self.cluster, partial(named.fetch, name=name))
 
     def datasets(self) -> list[DatasetInfo]:
-        with Call(self.cluster) as call:
-            return named.describe(call)
+        """List the cluster's named datasets."""
+        return drive(self.cluster, named.describe)
 
     def drop_dataset(self, name: str) -> None:
-        with Call(self.cluster) as call:
-            named.drop(call, name)
+        """Remove a named dataset. Jobs that are using it go on."""
+        drive(self.cluster, partial(named.drop, name=name))
 
     def cross_validate(
         self,
@@ -135,36 +139,100 @@ class Trainer:
         folds: int = 5,
         stratified: bool = True,
         groups: Any = None,
-        **options: Any,
+        sample_weight: Any = None,
+        base_margin: Any = None,
+        qid: Any = None,
+        label_lower_bound: Any = None,
+        label_upper_bound: Any = None,
+        verbose: bool | int | None = True,
+        xgb_model: Any = None,
+        feature_weights: Any = None,
+        on_round: Callable[[Round], object] | None = None,
+        retries: int = 0,
+        ranks: int | None = None,
     ) -> CrossValidation:
-        """Fit and score each fold, placing the data once. `options` are those of `fit`.
+        """Fit and score each fold, placing the data once. The arguments after `groups` are those of `fit`.
 
         A classifier's folds are stratified unless told otherwise. Rows with the same value in `groups`
         (in placed data, `qid`) stay in one fold. The estimator's `random_state` seeds the folds.
         """
-        from dtrain.estimators import adopt
+        from dtrain.estimators import adopt, open_data
+        from dtrain.job.boost import Follower
         from dtrain.job.crossval import cross_validate
 
-        plan = adopt(estimator).plan(X, y, **options, **({} if groups is None else {"qid": groups}))
-        return cross_validate(self.cluster, plan, folds, stratified=stratified)
+        spec = adopt(estimator).compile(xgb_model, feature_weights)
+        spec = dataclasses.replace(spec, stratified=stratified, retries=retries, ranks=ranks)
+        qid = qid if groups is None else groups
+        data = open_data(
+            spec, X, roles_of(y, sample_weight, base_margin, qid, label_lower_bound, label_upper_bound), "X"
+        )
+        return cross_validate(self.cluster, spec, data, folds, Follower(on_round=on_round, verbose=verbose or False))
 
-    def fit(self, estimator: Any, X: Any, y: Any = None, **options: Any) -> Estimator:
-        """Fit a dtrain estimator in place, or a copy of an XGBoost one. `options` are those of its `fit`."""
+    def fit(
+        self,
+        estimator: Any,
+        X: Any,
+        y: Any = None,
+        *,
+        sample_weight: Any = None,
+        base_margin: Any = None,
+        qid: Any = None,
+        label_lower_bound: Any = None,
+        label_upper_bound: Any = None,
+        eval_set: Sequence[Any] | Dataset | None = None,
+        sample_weight_eval_set: Sequence[Any] | None = None,
+        base_margin_eval_set: Sequence[Any] | None = None,
+        eval_qid: Sequence[Any] | None = None,
+        group: Any = None,
+        eval_group: Any = None,
+        verbose: bool | int | None = True,
+        xgb_model: Any = None,
+        feature_weights: Any = None,
+        on_round: Callable[[Round], object] | None = None,
+        retries: int = 0,
+        ranks: int | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+        resume: Checkpoint | str | os.PathLike[str] | None = None,
+    ) -> Estimator:
+        """Fit a dtrain estimator in place, or a copy of an XGBoost one. The arguments are those of its `fit`."""
+        arguments = {name: value for name, value in locals().items() if name not in ("self", "estimator")}
         from dtrain.estimators import adopt
 
-        return adopt(estimator).fit_on(self.cluster, X, y, **options)
+        model = adopt(estimator)
+        model.__dict__.update(model.bound_to(self.cluster).fit(**arguments).__getstate__())
+        return model
 
-    def predict(self, model: Any, X: Any, **options: Any) -> Any:
+    def predict(
+        self,
+        model: Any,
+        X: Any,
+        *,
+        output_margin: bool = False,
+        validate_features: bool = True,
+        base_margin: Any = None,
+        iteration_range: tuple[int, int] | None = None,
+    ) -> Any:
         """As the model's own `predict`, on this cluster."""
-        return self._bound(model).predict(X, **options)
+        kind = "margin" if output_margin else "value"
+        return self._bound(model).predict_as(kind, X, validate_features, base_margin, iteration_range)
 
-    def predict_proba(self, model: Any, X: Any, **options: Any) -> Any:
+    def predict_proba(
+        self,
+        model: Any,
+        X: Any,
+        *,
+        validate_features: bool = True,
+        base_margin: Any = None,
+        iteration_range: tuple[int, int] | None = None,
+    ) -> Any:
         """As the model's own `predict_proba`, on this cluster."""
-        return self._bound(model).predict_as("proba", X, **options)
+        return self._bound(model).predict_as("proba", X, validate_features, base_margin, iteration_range)
 
-    def explain(self, model: Any, X: Any, **options: Any) -> Any:
+    def explain(
+        self, model: Any, X: Any, *, base_margin: Any = None, iteration_range: tuple[int, int] | None = None
+    ) -> Any:
         """As the model's own `explain`, on this cluster."""
-        return self._bound(model).explain(X, **options)
+        return self._bound(model).explain(X, base_margin=base_margin, iteration_range=iteration_range)
 
     def _bound(self, model: Any) -> Estimator:
         from dtrain.estimators import adopt

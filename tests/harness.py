@@ -65,10 +65,11 @@ def _held_by_worker(dask_worker):
     supervisor = dask_worker.extensions.get("dtrain")
     held = [*map(str, dask_worker.data)]
     if supervisor is not None:
-        held += [*supervisor.shards, *supervisor.sessions]
-        held += ["turn"] * (supervisor.holder is not None)
-        if supervisor.child is not None and supervisor.child.alive:
-            held += ["job"] * (supervisor.child.job() is not None) + list(supervisor.child.holds)
+        reservations = supervisor.resources.reservations
+        held += [f"dtrain-shard-{key}" for key in supervisor.resources.store.keys()]  # noqa: SIM118
+        held += [*supervisor.sessions, *supervisor.holds, *["turn"] * len(reservations.queue)]
+        for rank in reservations.ranks:
+            held += ["job"] * (rank.activity() is not None) + list(rank.holds)
     return held
 
 

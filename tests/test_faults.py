@@ -37,7 +37,7 @@ def endless(**params):
 
 def run_with_fault(trainer, phase, fault):
     """Make a call, with `fault` striking in `phase`."""
-    if phase == "placing":
+    if phase in ("placing", "predicting"):
 
         def batches():
             for number in range(30):
@@ -45,14 +45,10 @@ def run_with_fault(trainer, phase, fault):
                     fault()
                 yield pa.RecordBatch.from_pandas(X.assign(y=y))
 
-        trainer.fit(
-            endless(), pa.RecordBatchReader.from_batches(pa.Schema.from_pandas(X.assign(y=y), False), batches()), "y"
-        )
+        rows = pa.RecordBatchReader.from_batches(pa.Schema.from_pandas(X.assign(y=y), False), batches())
+        trainer.fit(endless(), rows, "y") if phase == "placing" else trainer.predict(MODEL, rows)
     elif phase == "boosting":
         trainer.fit(endless(), X, y, on_round=lambda done: done.index == 2 and fault() and False)
-    elif phase == "predicting":
-        with at_phase("predict", fault):
-            trainer.predict(MODEL, X)
     else:
         with at_phase("boost" if phase == "bootstrap" else phase, fault):
             trainer.fit(endless(), X, y)
@@ -124,12 +120,14 @@ def test_worker_retired(rig, trainer):
     assert_next_fit_works(rig)
 
 
-def test_worker_gone_since_placing(rig, trainer):
+def test_data_whose_worker_has_gone_is_placed_again(rig, trainer):
     with trainer.place(X, y) as data:
+        expected = trainer.fit(DaskXGBClassifier(n_estimators=2), data).predict_proba(X)
         rig.launcher.stop(["w2"], gently=False)
-        rig.heal()
-        with pytest.raises(dtrain.WorkerLost, match="w2"):
-            trainer.fit(endless(), data)
+        model = trainer.fit(DaskXGBClassifier(n_estimators=2), data)
+        assert data.rows_by_worker.keys() == {"w0", "w1"} and "placed again" in model.report_.notes[0]
+        rig.launcher.stop(["w1"], gently=False)
+        np.testing.assert_allclose(trainer.predict_proba(model, data), expected, atol=1e-6)
 
 
 def test_worker_under_a_nanny(new_rig):
@@ -249,8 +247,9 @@ def test_one_rank_raises_or_crashes(rig, trainer, action, message):
 def test_timeout_counts_the_queue_and_cancels_only_its_own_fit(rig, trainer):
     def another_fit(done):
         if done.index == 0:
-            with rig.trainer(timeout=1) as other, pytest.raises(dtrain.FitTimeout, match="in phase queue"):
-                other.fit(endless(), X, y)
+            with rig.trainer(timeout=1) as other, ThreadPoolExecutor() as pool:
+                error = pool.submit(other.fit, endless(), X, y).exception()
+            assert isinstance(error, dtrain.FitTimeout) and "in phase queue" in str(error)
 
     assert trainer.fit(DaskXGBClassifier(n_estimators=3), X, y, on_round=another_fit).report_.status == "ok"
     with rig.trainer(timeout="3s") as hurried, pytest.raises(dtrain.FitTimeout, match="3 s"):
@@ -324,8 +323,9 @@ def test_scheduler_killed_or_frozen(new_rig, phase, frozen):
 
 CLIENT = """
 import logging, sys, numpy as np, dtrain
-from dtrain.job.fit import Plan, fit
-from dtrain.core.spec import Recipe
+from dtrain.job.fit import fit
+from dtrain.job.boost import Follower
+from dtrain.core.spec import FitSpec
 from dtrain.read.tables import Parts, Tables
 X = np.random.rand(60_000, 3)
 def parts():
@@ -334,8 +334,9 @@ def parts():
         yield __import__("pyarrow").table({"x": X[:, 0], "y": X[:, 1]})
 with dtrain.Trainer(scheduler_file=sys.argv[1], limits=dtrain.Limits(float(sys.argv[3]))) as trainer:
     try:
-        recipe, data = Recipe.of(None, {"n_estimators": 10**6}), Tables(Parts(parts), {"label": "y"})
-        fit(trainer.cluster, Plan(recipe, data, on_round=lambda r: r.index == 2 and print("now", flush=True)))
+        spec, data = FitSpec.of(None, {"n_estimators": 10**6}), Tables(Parts(parts), {"label": "y"})
+        follower = Follower(on_round=lambda r: r.index == 2 and print("now", flush=True))
+        fit(trainer.cluster, spec, data, follower=follower)
     except (dtrain.DtrainError, KeyboardInterrupt) as error:
         print(type(error).__name__, error, flush=True)
         sys.stdin.read()

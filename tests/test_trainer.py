@@ -1,3 +1,4 @@
+import inspect
 import json
 import pickle
 import subprocess
@@ -8,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xgboost
-from harness import ROWS, table
+from harness import ROWS, eventually, table
 from sklearn.metrics import log_loss, root_mean_squared_error
 
 import dtrain
@@ -136,13 +137,15 @@ def test_nothing_is_held_the_moment_a_fit_returns(rig, trainer):
 def test_key_that_the_cluster_still_holds_is_reported_as_residue(rig, trainer):
     keys = []
 
-    def hold_the_shard(done):
-        keys.append(key := next(key for key in rig.held() if key.startswith("dtrain-shard")))
-        rig.client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.client_desires_keys([key], "holder"))
+    def hold_the_task(done):
+        keys.extend(
+            eventually(lambda: rig.client.run_on_scheduler(lambda dask_scheduler: list(dask_scheduler.tasks)))[:1]
+        )
+        rig.client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.client_desires_keys(keys, "holder"))
 
-    model = trainer.fit(DaskXGBClassifier(n_estimators=1), *table(99), on_round=hold_the_shard)
+    model = trainer.fit(DaskXGBClassifier(n_estimators=1), *table(99), on_round=hold_the_task)
     rig.client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.client_releases_keys(keys, "holder"))
-    assert model.report_.residue == keys
+    assert model.report_.residue == [str(keys[0])]
 
 
 def test_scheduler_never_imports_xgboost_or_dtrain(rig, trainer):
@@ -253,3 +256,12 @@ def test_trainer_closes_only_what_it_opened(rig):
         data = borrowed.place(*table(100))
     assert (rig.client.status, own.client.status) == ("running", "closed")
     assert "released" in repr(data)
+
+
+def test_help_shows_every_argument():
+    def arguments(method):
+        return list(inspect.signature(method).parameters.values())
+
+    assert list(map(str, arguments(dtrain.Trainer.fit)[2:])) == list(map(str, arguments(DaskXGBClassifier.fit)[1:]))
+    public = [method for name, method in vars(dtrain.Trainer).items() if callable(method) and name[0] != "_"]
+    assert not [method for method in public if any(each.kind == each.VAR_KEYWORD for each in arguments(method))]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -29,14 +30,17 @@ def cv(**options: Any) -> None:
     from dtrain.cli.plan import planned
     from dtrain.cli.score_files import prediction_table
     from dtrain.cli.writer import table_writer
+    from dtrain.job.boost import Follower
     from dtrain.job.crossval import cross_validate
     from dtrain.report import tables
     from dtrain.report.records import CrossValidationReport
 
     def validate(terminal: Terminal) -> CrossValidationReport:
-        with planned(options, terminal, group_ranks=False) as (cluster, plan), ExitStack() as stack:
+        with planned(options, group_ranks=False) as (cluster, spec, data, _), ExitStack() as stack:
             write = stack.enter_context(table_writer(options["output"])) if options["output"] else None
-            result = cross_validate(cluster, plan, options["folds"], stratified=options["stratify"])
+            result = cross_validate(
+                cluster, replace(spec, stratified=options["stratify"]), data, options["folds"], Follower(terminal)
+            )
             if write is not None:
                 scores = result.predictions if result.proba is None else result.proba
                 write(prediction_table(result.model, {}, scores).append_column("fold", [result.folds]))

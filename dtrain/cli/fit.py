@@ -38,17 +38,17 @@ def fit(**options: Any) -> None:
 
     def train(terminal: Terminal) -> FitReport:
         from dtrain.cli.plan import planned
+        from dtrain.job.boost import Follower
         from dtrain.job.fit import fit
 
         fraction, output = options["valid_fraction"], options["output"]
         if options["valid"] and fraction:
             raise InputError("Pass --valid or --valid-fraction, not both.")
-        with planned(options, terminal, group_ranks=True) as (cluster, plan):
-            plan = replace(
-                plan, held_out=fraction and (0, fraction), resume=options["resume"], checkpoint=options["checkpoint"]
-            )
+        with planned(options, group_ranks=True) as (cluster, spec, data, evals):
+            spec = replace(spec, held_out=fraction and (0, fraction))
+            follower = Follower(terminal, checkpoint_path=options["checkpoint"])
             try:
-                fitted = fit(cluster, plan)
+                fitted = fit(cluster, spec, data, evals, follower, options["resume"])
             except (KeyboardInterrupt, SystemExit) as error:
                 if checkpoint := getattr(error, "checkpoint", None):
                     checkpoint.save(path := options["checkpoint"] or f"{output}.checkpoint")

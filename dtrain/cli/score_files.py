@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections import Counter, deque
+import itertools
+from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,14 +13,16 @@ import pyarrow as pa
 from dtrain.cli.writer import table_writer
 from dtrain.core.batch import Array, Batch
 from dtrain.core.model import Model
-from dtrain.core.output import Output, Scores, describe_unseen
+from dtrain.core.output import Output, describe_unseen
+from dtrain.core.scorer import Scorer
+from dtrain.core.slots import slices
 from dtrain.errors import InputError
 from dtrain.read.encode import Encoder
 from dtrain.read.files import Files, FileSource
-from dtrain.report.recorder import Display, Recorder
+from dtrain.report.recorder import Display
 
 if TYPE_CHECKING:
-    from dtrain.job.call import Cluster
+    from dtrain.job.cluster import Cluster
 
 
 def score_files(
@@ -37,33 +39,32 @@ def score_files(
     if Path(destination).resolve() in [Path(file.path).resolve() for file in source.files]:
         raise InputError(f"The predictions would be written over {destination}, which is an input.")
     outputs = [Output("proba" if model.schema.classes else "value"), *[Output("shap")] * explain]
-    recorder, encoder, unseen = Recorder(display), Encoder(model.schema), Counter[str]()
+    scorer, encoder = Scorer(model, outputs), Encoder(model.schema)
     kept: deque[dict[str, Any]] = deque()
 
     def batches() -> Iterator[Batch]:
         for batch, columns in source.pieces_with_kept(encoder):
-            kept.append(columns)
-            yield batch
+            for at, part in zip(itertools.count(0, scorer.most_rows), slices(batch, scorer.most_rows), strict=False):
+                kept.append({name: column[at : at + part.rows] for name, column in columns.items()})
+                yield part
 
-    results: Iterator[list[Scores]]
-    with ExitStack() as stack:
-        write = stack.enter_context(table_writer(destination))
+    def deliver(scores: list[Array]) -> None:
+        write(prediction_table(model, kept.popleft(), *scores))
+        display.advance(source.progress, f"{encoder.profile.rows:,} rows")
+
+    with table_writer(destination) as write:
         if cluster is None:
-            recorder.enter("predict", 1)
-            results = (model.scores(batch, outputs) for batch in batches())
+            display.phase("predict", 1)
+            scorer.here(batches(), deliver)
         else:
-            from dtrain.job.call import Call
-            from dtrain.job.predict import score_stream
+            from dtrain.job.driver import drive
+            from dtrain.job.score import score_batches
 
-            results = score_stream(stack.enter_context(Call(cluster, recorder)), model, outputs, source, batches())
-        for scores in results:
-            unseen += scores[0].unseen
-            write(prediction_table(model, kept.popleft(), *(each.values for each in scores)))
-            display.advance(source.progress, f"{encoder.profile.rows:,} rows")
+            drive(cluster, lambda driver: score_batches(driver, scorer, batches(), None, deliver), "predict", display)
         if not encoder.profile.rows:
             raise InputError("The data has no rows.")
-    for remark in [*encoder.profile.reading_notes(), *describe_unseen(unseen)]:
-        recorder.note(remark)
+    for remark in [*encoder.profile.reading_notes(), *describe_unseen(scorer.unseen)]:
+        display.note(remark)
     return encoder.profile.rows
 
 

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from ipaddress import ip_address
 from typing import Literal
 
 import xgboost
 from dask.utils import format_bytes
 
-from dtrain.errors import DtrainError
-from dtrain.job.call import Call, Cluster
+from dtrain.errors import ClusterUnavailable, DtrainError
+from dtrain.job import admit
+from dtrain.job.cluster import Cluster
+from dtrain.job.driver import Driver, drive
 from dtrain.limits import Limits
 from dtrain.net.messages import WorkerInfo
 from dtrain.policy.estimate import RANK_BYTES
@@ -24,7 +28,7 @@ from dtrain.worker import checkup
 from dtrain.worker.checkup import Host
 
 CHECKS = ("workers", "network", "memory", "scratch", "gpu")
-_LIMITS = Limits(stall_timeout=5, timeout=20)
+_LIMITS = Limits(stall_timeout=5, timeout=20, scheduler_memory=1 << 62)  # a swollen scheduler is a finding
 _MOST_PEERS = 32  # that each worker dials
 _LITTLE_BYTES = 1 << 30
 
@@ -38,23 +42,25 @@ class Finding:
 
 def examine(cluster: Cluster) -> list[Finding]:
     cluster = replace(cluster, limits=_LIMITS)
-    with Call(cluster) as call:
-        scheduler = call.scheduler()
+    scheduler = drive(cluster, Driver.scheduler)
     if not scheduler.workers:
         return [Finding("workers", "problem", "The cluster has no workers. Add some with: dtrain cluster join")]
     findings: list[Finding] = []
     workers: dict[str, tuple[WorkerInfo, Host]] = {}
 
     def visit(address: str) -> None:
-        """In a call of its own, so that one worker's fault hides no other's."""
+        """Ask one worker in a job of its own, so that one worker's fault hides no other's."""
         name = scheduler.workers[address]
+
+        async def ask(driver: Driver) -> tuple[WorkerInfo, Host]:
+            (link,) = await admit.join(driver, {address: name})
+            return link.info, await link.request(checkup.describe)
+
         try:
-            with Call(cluster) as call:
-                (link,) = call.join({address: name})
-                workers[address] = link.info, call.result(call.request(link, checkup.describe))
+            workers[address] = drive(cluster, ask)
         except DtrainError as error:
             text = str(error)
-            if not text.startswith((f"Worker {name} has", f"Worker {name} can't")):
+            if not isinstance(error, ClusterUnavailable):
                 text = (
                     f"Worker {name} doesn't answer at {address}. Data goes straight to it, "
                     "so open that port to this machine, or restart the worker if it is frozen."
@@ -64,7 +70,7 @@ def examine(cluster: Cluster) -> list[Finding]:
     with ThreadPoolExecutor(32) as pool:
         list(pool.map(visit, scheduler.workers))
     found = sorted(workers.values(), key=lambda pair: pair[0].name)
-    if scheduler.rss_bytes > (budget := scheduler_budget(scheduler, cluster.limits)) / 2:
+    if scheduler.rss_bytes > (budget := scheduler_budget(scheduler, Limits())) / 2:
         used = f"{format_bytes(scheduler.rss_bytes)} of its {format_bytes(budget)}"
         findings.append(Finding("memory", "warning", f"The scheduler uses {used}. Restart it."))
     findings += [each for info, host in found for each in _of_worker(info, host)]
@@ -138,23 +144,28 @@ def _of_network(cluster: Cluster, found: list[WorkerInfo]) -> Iterator[Finding]:
         yield Finding("network", "warning", text)
     if any(info.rank_ports for info in found) and not hasattr(xgboost.collective.Config, "worker_port"):
         yield Finding("network", "warning", "This XGBoost's ranks ignore --ports and use any. Upgrade it.")
-    with Call(cluster) as call:
-        links = call.join({info.address: info.name for info in found}) if len(found) > 1 else []
-        ports = call.results(call.request(x, checkup.listen, x.info.host, x.info.rank_ports) for x in links)
-        doors = [(link, port) for link, port in zip(links, ports, strict=True) if port is not None]
-        for link in set(links) - dict(doors).keys():
-            yield Finding("network", "problem", f"Worker {link.name} has no free port. Widen its --ports.")
-        tries = [
-            (link, peer, port, call.request(link, checkup.reach, peer.info.host, port))
-            for number, (link, _) in enumerate(doors)
-            for peer, port in (doors[number + 1 :] + doors[:number])[:_MOST_PEERS]
-        ]
-        for link, peer, port, reached in tries:
-            if not call.result(reached):
-                ends = f"{link.name} ({link.info.host}) can't reach worker {peer.name} at {peer.info.host} port {port}"
-                known = peer.info.rank_ports
-                which = f"ports {known[0]} to {known[-1]}" if known else "all ports (or choose some with --ports)"
-                yield Finding("network", "problem", f"Worker {ends}. Open {which} between them.")
+    if len(found) > 1:
+        yield from drive(cluster, partial(_dial_each_other, workers={info.address: info.name for info in found}))
+
+
+async def _dial_each_other(driver: Driver, workers: Mapping[str, str]) -> list[Finding]:
+    """Have each worker listen as a rank would, and try to reach the others."""
+    links = await admit.join(driver, workers)
+    ports = await asyncio.gather(*(x.request(checkup.listen, x.info.host, x.info.rank_ports) for x in links))
+    doors = [(link, port) for link, port in zip(links, ports, strict=True) if port is not None]
+    problems = [f"Worker {link.name} has no free port. Widen its --ports." for link in set(links) - dict(doors).keys()]
+    tries = [
+        (link, peer, port, link.request(checkup.reach, peer.info.host, port))
+        for number, (link, _) in enumerate(doors)
+        for peer, port in (doors[number + 1 :] + doors[:number])[:_MOST_PEERS]
+    ]
+    for link, peer, port, reached in tries:
+        if not await reached:
+            ends = f"{link.name} ({link.info.host}) can't reach worker {peer.name} at {peer.info.host} port {port}"
+            known = peer.info.rank_ports
+            which = f"ports {known[0]} to {known[-1]}" if known else "all ports (or choose some with --ports)"
+            problems.append(f"Worker {ends}. Open {which} between them.")
+    return [Finding("network", "problem", text) for text in problems]
 
 
 def _is_loopback(host: str) -> bool:

@@ -17,7 +17,8 @@ from distributed.utils import get_ip, get_ip_interface
 from dtrain.cluster import connect, credentials
 from dtrain.cluster.launch import CUDA_WORKER, DASK_WORKER, Launcher
 from dtrain.errors import ClusterUnavailable, InputError
-from dtrain.job.call import Call, Cluster
+from dtrain.job.cluster import Cluster
+from dtrain.job.driver import Driver, drive
 from dtrain.limits import Limits, port_range, size
 from dtrain.system import gpu
 from dtrain.system.cgroup import host_bytes
@@ -118,11 +119,14 @@ def join(launcher: Launcher, workers: Workers) -> list[str]:
     settings, limits = replace(workers, host=host, interface=None).settings(), Limits()
     with ExitStack() as stack:
         client = connect.remote(stack, None, launcher.scheduler_file, None, limits.stall_timeout)
-        call = stack.enter_context(Call(Cluster(client, limits)))
-        taken = {*call.scheduler().workers.values(), *launcher.running}
+
+        def registered() -> set[str]:
+            return set(drive(Cluster(client, limits), Driver.scheduler).workers.values())
+
+        taken = {*registered(), *launcher.running}
         numbered = (f"{socket.gethostname().split('.')[0]}-{number}" for number in itertools.count())
         names = list(itertools.islice((name for name in numbered if name not in taken), len(settings)))
         for name, (arguments, environment) in zip(names, settings, strict=True):
             launcher.start_worker(name, arguments, environment, CUDA_WORKER if workers.gpus else DASK_WORKER)
-        launcher.wait_for(lambda: set(names) <= set(call.scheduler().workers.values()), names)
+        launcher.wait_for(lambda: set(names) <= registered(), names)
     return names

@@ -4,22 +4,25 @@ from collections import defaultdict
 from dataclasses import replace
 
 from dtrain.job import named
-from dtrain.job.call import Call, Cluster
+from dtrain.job.cluster import Cluster
+from dtrain.job.driver import Driver, drive
 from dtrain.limits import Limits
-from dtrain.net.messages import Turn
+from dtrain.net.messages import QueueEntry, SchedulerSample, WorkerInfo
 from dtrain.policy.watchdog import scheduler_budget
-from dtrain.report.facts import CallStatus, ClusterStatus, ProcessStatus
-from dtrain.report.recorder import Recorder, Silent
+from dtrain.report.facts import CallStatus, ClusterStatus, DatasetInfo, ProcessStatus
+from dtrain.report.recorder import Silent
 
 
 def status(cluster: Cluster) -> ClusterStatus:
-    with Call(replace(cluster, limits=Limits(stall_timeout=5, scheduler_memory=1 << 62)), Recorder(Silent())) as call:
-        scheduler = call.scheduler()
-        datasets = named.describe(call) if scheduler.workers else []
-        budget = scheduler_budget(scheduler, cluster.limits)
-        processes = [ProcessStatus("scheduler", cluster.address, "up", scheduler.rss_bytes, None, budget)]
-        infos = {link.address: link.info for link in call.links}
-    turns: dict[str, list[Turn]] = defaultdict(list)
+    async def look(driver: Driver) -> tuple[SchedulerSample, list[DatasetInfo], dict[str, WorkerInfo]]:
+        datasets = await named.describe(driver)
+        return await driver.scheduler(), datasets, {address: link.info for address, link in driver.links.items()}
+
+    lenient = replace(cluster, limits=Limits(stall_timeout=5, scheduler_memory=1 << 62))
+    scheduler, datasets, infos = drive(lenient, look, display=Silent())
+    budget = scheduler_budget(scheduler, cluster.limits)
+    processes = [ProcessStatus("scheduler", cluster.address, "up", scheduler.rss_bytes, None, budget)]
+    turns: dict[str, list[QueueEntry]] = defaultdict(list)
     for address, name in sorted(scheduler.workers.items(), key=lambda pair: pair[1]):
         if (info := infos.get(address)) is None:
             processes.append(ProcessStatus(f"worker {name}", address, "no answer"))
@@ -32,7 +35,7 @@ def status(cluster: Cluster) -> ClusterStatus:
                 ProcessStatus(f"gpu {name}", info.gpu.name, state, sample.gpu_bytes, None, info.gpu.total_bytes)
             )
         for turn in info.queue:
-            turns[turn.call].append(turn)
+            turns[turn.job].append(turn)
     calls = [
         CallStatus(
             parts[0].client,

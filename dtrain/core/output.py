@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -11,6 +12,8 @@ import numpy as np
 
 from dtrain.core.batch import Array
 from dtrain.core.schema import Schema
+
+_UNCHECKED_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -36,11 +39,30 @@ class Scores:
     values: Array
     unseen: Counter[str]  # by column, the cells whose category the model doesn't know
 
-    @classmethod
-    def joined(cls, parts: Sequence[Scores]) -> Scores:
-        if len(parts) == 1:
-            return parts[0]
-        return cls(np.concatenate([part.values for part in parts]), sum((part.unseen for part in parts), Counter()))
+
+class ScoreTable:
+    """Collects scores in one array that grows in place, so that they are never held twice."""
+
+    def __init__(self, blank: Array, check_room: Callable[[int], None], rows: int = 0) -> None:
+        """`check_room` is given a number of bytes before they are taken, and raises if there is no room for them."""
+        self.values = np.zeros((0, *blank.shape[1:]), blank.dtype)
+        self._check_room, self._filled = check_room, 0
+        self._grow(rows)
+
+    def expect(self, rows: int) -> None:
+        """Raise if there would be no room for this many rows in all."""
+        row_bytes = self.values.itemsize * math.prod(self.values.shape[1:])
+        if rows * row_bytes > _UNCHECKED_BYTES:
+            self._check_room((rows - len(self.values)) * row_bytes)
+
+    def add(self, scores: Array) -> None:
+        self._grow(end := self._filled + len(scores))
+        self.values[self._filled : end], self._filled = scores, end
+
+    def _grow(self, rows: int) -> None:
+        if rows > len(self.values):
+            self.expect(rows)
+            self.values.resize((rows, *self.values.shape[1:]), refcheck=False)
 
 
 def describe_unseen(unseen: Counter[str]) -> list[str]:

@@ -168,6 +168,10 @@ class Profile:
             labels = np.union1d(self.labels, labels)
         self.labels = labels[: MAX_CLASSES + 1]
 
+    def few_groups(self) -> tuple[int, ...]:
+        """Return all the query groups, sorted, or none if there are more than FEW_GROUPS."""
+        return () if self.groups is None or len(self.groups) > FEW_GROUPS else tuple(self.groups.tolist())
+
     def natural_task(self) -> Task:
         if self.labels is None:
             return "regress"

@@ -29,6 +29,10 @@ class Slot:
     bucket: int | None  # of query groups; `start` is then that of the batch it was split from
     digest: int
 
+    @property
+    def order(self) -> tuple[int, int]:
+        return self.start, self.bucket or 0
+
 
 def cut(pieces: Iterable[Batch], *, by_group: bool = True) -> Iterator[list[tuple[Slot, Blob]]]:
     """Cut rows into standard batches, and give each batch's parts, ready to store."""
@@ -68,3 +72,9 @@ def _by_group(batch: Batch) -> Iterator[tuple[int | None, Batch]]:
     bounds = np.searchsorted(buckets[order], np.arange(BUCKETS + 1))
     for bucket in np.flatnonzero(np.diff(bounds)).tolist():
         yield bucket, numbered[order[bounds[bucket] : bounds[bucket + 1]]]
+
+
+def slices(batch: Batch, most_rows: int) -> list[Batch]:
+    return (
+        [batch] if batch.rows <= most_rows else [batch[at : at + most_rows] for at in range(0, batch.rows, most_rows)]
+    )

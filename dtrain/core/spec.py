@@ -1,4 +1,4 @@
-"""A fit's parameters, in the spelling of XGBoost's estimators, checked before any data moves."""
+"""What to train. Every interface compiles to a FitSpec, which is checked before any data moves."""
 
 from __future__ import annotations
 
@@ -8,18 +8,21 @@ import numbers
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xgboost
 
 from dtrain.core.by_feature import CONSTRAINTS, ColumnMap, muted_features
+from dtrain.core.folds import Fold
 from dtrain.core.model import Model, task_of
-from dtrain.core.profile import Profile
 from dtrain.core.schema import Schema, Task
 from dtrain.core.wire import pack
 from dtrain.errors import InputError
 from dtrain.system import gpu
+
+if TYPE_CHECKING:  # it imports Arrow, which a rank can do without
+    from dtrain.core.profile import Profile
 
 OLD_XGBOOST = tuple(map(int, xgboost.__version__.split(".")[:2])) < (3, 5)
 _IGNORED = {"importance_type", "enable_categorical", "allow_group_split", "validate_parameters"}
@@ -34,7 +37,7 @@ _VARIANTS: list[dict[str, Any]] = [
 
 
 @dataclass(frozen=True)
-class Recipe:
+class FitSpec:
     task: Task | None  # None: as the label suggests
     params: Mapping[str, Any]  # for XGBoost itself
     rounds: int
@@ -49,13 +52,19 @@ class Recipe:
     collective: Any  # an xgboost.collective.Config
     base: Model | None
     config: Mapping[str, Any]  # what `xgboost.set_config` has set in the caller's thread
+    ranks: int | None = None  # the most workers to train on
+    retries: int = 0
+    held_out: tuple[float, float] | None = None  # the part of [0, 1) whose rows are held out as an evaluation set
+    stopping_share: float = 0  # of the other rows, kept back as a further evaluation set that decides early stopping
+    stratified: bool = True
     # These three are filled in once the data is known.
     constraints: Mapping[str, str] = field(default_factory=dict)  # those of `params`, for the booster's features
     weights_by_feature: Any = None
     muted_features: tuple[int, ...] = ()  # no tree may split on them
 
     @classmethod
-    def of(cls, task: Task | None, given: Mapping[str, Any], base: Model | None = None) -> Recipe:
+    def of(cls, task: Task | None, given: Mapping[str, Any], base: Model | None = None) -> FitSpec:
+        """Sort an XGBoost estimator's parameters into the booster's own and the rest, and check them."""
         params = {name: value for name, value in given.items() if value is not None and name not in _IGNORED}
         metrics = params.pop("eval_metric", [])
         missing, weights = params.pop("missing", np.nan), params.pop("feature_weights", None)
@@ -67,7 +76,7 @@ class Recipe:
         objective = params.pop("objective") if callable(params.get("objective")) else None
         if task is None and "objective" in params:
             task = task_of(str(params["objective"]))
-        recipe = cls(
+        spec = cls(
             task=task,
             rounds=_count("n_estimators", params.pop("n_estimators", 100), least=0),
             metrics=list(metrics) if isinstance(metrics, list | tuple) else [metrics],
@@ -83,8 +92,12 @@ class Recipe:
             config={name: value for name, value in config.items() if name != "nthread"},
             params=params,
         )
-        recipe._check()
-        return recipe
+        spec._check()
+        return spec
+
+    def __post_init__(self) -> None:
+        _count("retries", self.retries, least=0)
+        _count("ranks", 1 if self.ranks is None else self.ranks, least=1)
 
     def _check(self) -> None:
         params = self.params
@@ -115,6 +128,10 @@ class Recipe:
     @property
     def max_bin(self) -> int:
         return int(self.params.get("max_bin", 256))
+
+    @property
+    def seed(self) -> int:
+        return int(self.params.get("random_state", self.params.get("seed", 0)))
 
     @property
     def on_gpu(self) -> bool:
@@ -160,7 +177,31 @@ class Recipe:
         if self.task == "rank" and "group" not in roles:
             raise InputError(f"A ranker needs the query of each row of {what}. Pass qid (--group).")
 
-    def settle(self, profile: Profile) -> tuple[Recipe, Schema]:
+    def folds(self, profile: Profile, schema: Schema) -> tuple[Fold | None, list[Fold]]:
+        """Return the rows to train on, and the held-out rows followed by any that decide early stopping."""
+        if self.held_out is None:
+            return None, []
+        groups = profile.few_groups()
+        held = Fold(*self.held_out, True, self.stratified and schema.task == "classify", abs(self.seed), groups)
+        if not self.stopping_share:
+            return replace(held, held_out=False), [held]
+        least = 1.001 / (len(groups) or profile.rows / max(len(schema.classes), 1))  # one group, or a row of a class
+        end = held.high + max(self.stopping_share * (1 - held.high + held.low), least)
+        return replace(held, high=end, held_out=False), [held, replace(held, low=held.high, high=end)]
+
+    def settings(self) -> dict[str, Any]:
+        """Return what must be the same for a fit to go on from a checkpoint."""
+        settings = {name: value for name, value in self.params.items() if name != "verbosity"}
+        settings |= {
+            "eval_metric": self.metrics,
+            "early_stopping_rounds": self.early_stopping_rounds,
+            "callbacks": self.callbacks,
+            "feature_weights": self.feature_weights,
+            "xgb_model": self.base and self.base.booster.num_boosted_rounds(),
+        }
+        return settings | ({} if self.objective is None else {"objective": self.objective})
+
+    def settle(self, profile: Profile) -> tuple[FitSpec, Schema]:
         """Complete the parameters, now that the data is known."""
         task = self.task or profile.natural_task()
         profile.check_labels(task)
@@ -186,7 +227,7 @@ class Recipe:
                 params["objective"] = "binary:logistic"
         return replace(self, task=task, params=params)._by_feature(schema, profile.offered), schema
 
-    def _by_feature(self, schema: Schema, offered: Sequence[str]) -> Recipe:
+    def _by_feature(self, schema: Schema, offered: Sequence[str]) -> FitSpec:
         """Restate the parameters that speak of the caller's columns for the booster's features."""
         inherited = self.base.monotone_constraints if self.base else "()"
         if self.feature_weights is None and not self.params.keys() & set(CONSTRAINTS):

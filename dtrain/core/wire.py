@@ -30,6 +30,11 @@ def pack(value: object) -> Blob:
     return blob
 
 
+def pack_call(function: str, *args: object) -> Blob:
+    """Pack a call for a rank. The function is named as "module:name", so that a worker needn't import it."""
+    return pack((function, args))
+
+
 def unpack(blob: Blob) -> Any:
     view = blob.data
     (count,) = LENGTH.unpack_from(view)

@@ -1,1 +1,1 @@
-"""Runs in the caller's process: connect, place, drive one fit, release."""
+"""The driver of a job, and its steps: admit, place, build, boost, score. They run in the caller's process."""

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from xgboost.callback import EarlyStopping
@@ -11,13 +11,15 @@ from xgboost.callback import EarlyStopping
 from dtrain.core.batch import Array
 from dtrain.core.model import Model
 from dtrain.core.output import Output
+from dtrain.core.scorer import Scorer
+from dtrain.core.spec import FitSpec
 from dtrain.errors import InputError
-from dtrain.job.call import Call, Cluster
+from dtrain.job.boost import Follower
+from dtrain.job.cluster import Cluster
 from dtrain.job.dataset import Dataset
-from dtrain.job.fit import Plan, fit
-from dtrain.job.place import place_and_keep
-from dtrain.job.predict import score_placed
-from dtrain.report.recorder import Recorder
+from dtrain.job.driver import Driver, drive
+from dtrain.job.fit import Data, fit
+from dtrain.job.score import score_placed
 from dtrain.report.records import CrossValidationReport
 
 _STOPPING_SHARE = 0.1
@@ -30,7 +32,7 @@ class CrossValidation:
     report: CrossValidationReport
     predictions: Array
     proba: Array | None
-    folds: Array  # each row's
+    folds: Array  # the number of each row's fold
     model: Model  # the last fold's
 
     @property
@@ -45,31 +47,38 @@ class CrossValidation:
         return self.report._repr_html_()
 
 
-def cross_validate(cluster: Cluster, plan: Plan, folds: int, *, stratified: bool) -> CrossValidation:
-    if not isinstance(data := plan.data, Dataset):
-        with Call(cluster, Recorder(plan.display)) as call:
-            placed = place_and_keep(call, data)
-        with placed:
-            return cross_validate(cluster, replace(plan, data=placed), folds, stratified=stratified)
-    report = CrossValidationReport()
+def cross_validate(cluster: Cluster, spec: FitSpec, data: Data, folds: int, follower: Follower) -> CrossValidation:
+    if spec.rounds < 1:
+        raise InputError("Cross-validation needs at least one round.")
+    if spec.early_stopping_rounds or any(isinstance(each, EarlyStopping) for each in spec.callbacks):
+        spec = replace(spec, stopping_share=_STOPPING_SHARE)  # stopping on the rows that score it would flatter a fold
+    if not isinstance(data, Dataset):
+        with drive(cluster, partial(Dataset.place, source=data), "place", follower.display) as placed:
+            return _fit_folds(cluster, spec, placed, folds, follower)
+    lease = drive(cluster, data.pin, "place", follower.display)  # its name may be taken over between two folds
+    try:
+        return _fit_folds(cluster, spec, data, folds, follower)
+    finally:
+        lease.release()
+
+
+def _fit_folds(cluster: Cluster, spec: FitSpec, data: Dataset, folds: int, follower: Follower) -> CrossValidation:
     if not 2 <= folds <= data.rows:
         raise InputError(f"folds is {folds}; it must be at least 2, and at most the {data.rows:,} rows.")
-    if plan.recipe.rounds < 1 or plan.checkpoint or plan.resume or plan.evals:
-        raise InputError("Cross-validation needs at least one round, and takes no eval_set, checkpoint or resume.")
-    if plan.recipe.early_stopping_rounds or any(isinstance(each, EarlyStopping) for each in plan.recipe.callbacks):
-        plan = replace(plan, stopping_share=_STOPPING_SHARE)  # stopping on the rows that score it would flatter a fold
-    values, numbers = None, np.zeros(data.rows, np.min_scalar_type(folds))
+
+    async def score_held_out(driver: Driver) -> tuple[Array, Array]:
+        placement = await data.claim(driver)
+        return await score_placed(driver, scorer, placement, part.folds(placement.profile, schema)[1][0])
+
+    report, values, numbers = CrossValidationReport(), None, np.zeros(data.rows, np.min_scalar_type(folds))
     try:
         for number in range(folds):
-            part = replace(plan, held_out=(number / folds, (number + 1) / folds), stratified=stratified)
-            fitted = fit(cluster, part)
+            part = replace(spec, held_out=(number / folds, (number + 1) / folds))
+            fitted = fit(cluster, part, data, follower=follower)
             model, schema = fitted.model, fitted.model.schema
             report.add(fitted.report)
-            with Call(cluster) as call:
-                placement = data.use(call)
-                fold = part.folds(placement.profile, schema)[1][0]
-                output = Output("proba" if schema.classes else "value")
-                scores, scored = score_placed(call, model, output, placement, fold, Counter())
+            scorer = Scorer(model, [Output("proba" if schema.classes else "value")])
+            scores, scored = drive(cluster, score_held_out, "predict", recover=lambda d, _: d.attempt < spec.retries)
             values = scores if values is None else values
             values[scored], numbers[scored] = scores[scored], number
     except BaseException as error:

@@ -1,87 +1,91 @@
-"""Data that lies on the workers, ready for any number of fits."""
+"""Data that lies on the workers, ready for any number of jobs."""
 
 from __future__ import annotations
 
-import uuid
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Self
+import asyncio
+from typing import Self
 
-import distributed
-
-from dtrain.core.profile import Profile
-from dtrain.core.slots import Slot
-from dtrain.errors import DtrainError, InputError, listing
-from dtrain.job.call import Call, Cluster
-from dtrain.limits import Limits
-from dtrain.worker.session import Session
-
-if TYPE_CHECKING:
-    from dtrain.read.source import Input
-
-
-@dataclass(frozen=True)
-class Placement:
-    """Which rows lie where. Workers go by their addresses."""
-
-    profile: Profile
-    digest: int  # the same for the same input, wherever its rows lie
-    slots: Mapping[str, Sequence[Slot]]
-    names: Mapping[str, str]
-    owners: Mapping[distributed.Future, str] = field(default_factory=dict)
-    id: str = field(default_factory=lambda: uuid.uuid4().hex)
-
-    def rows(self, address: str) -> int:
-        return sum(slot.rows for slot in self.slots.get(address, ()))
-
-    def shards(self, address: str) -> list[str]:
-        return sorted({slot.shard for slot in self.slots.get(address, ())})
+from dtrain.errors import InputError, WorkerLost, listing
+from dtrain.job import admit, presence
+from dtrain.job.cluster import Cluster
+from dtrain.job.driver import Driver
+from dtrain.job.lease import Lease
+from dtrain.job.place import place
+from dtrain.job.placement import Placement
+from dtrain.read.source import Source
+from dtrain.worker import datasets
 
 
 class Dataset:
     """Made by `Trainer.place`. Unless it has a name, it lasts until it is released or its client goes."""
 
-    def __init__(self, cluster: Cluster, placement: Placement, source: Input | None, name: str | None = None) -> None:
-        self.name = name
-        self.source = source  # for placing it again after a worker is lost
-        self.cluster = cluster
+    def __init__(self, cluster: Cluster, placement: Placement, name: str | None = None) -> None:
+        self.cluster, self.name = cluster, name
+        self.rows, self.columns = placement.profile.rows, list(placement.profile.columns)
         self._placement: Placement | None = placement
-        self.rows = placement.profile.rows
-        self.columns = list(placement.profile.columns)
+        self._source: Source | None = None  # for placing it again after a worker has left
+        self._lease: Lease | None = None
+        self._claiming = asyncio.Lock()
 
-    def placement(self, cluster: Cluster | None = None) -> Placement:
+    @classmethod
+    async def place(cls, driver: Driver, source: Source) -> Self:
+        """Place data that is to outlast the job."""
+        placement = await place(driver, await admit.join_for_work(driver, driver.cluster.on_gpu), source)
+        dataset = cls(driver.cluster, placement)
+        dataset._source, dataset._lease = source, await _keep(driver, placement)
+        return dataset
+
+    async def claim(self, driver: Driver) -> Placement:
+        """Keep the rows for the rest of a job, first placing them again if a worker has left with some."""
+        if driver.cluster.address != self.cluster.address:
+            raise InputError("The dataset was placed on another cluster.")
+        with driver.excused():  # another job is placing them again, under its own guards
+            await self._claiming.acquire()
+        try:
+            placement = self._current()
+            # After a fault, a silent worker has already had its time.
+            seconds = admit.LATE_SECONDS if driver.attempt else driver.cluster.limits.stall_timeout
+            absent = await admit.try_join(driver, placement.names, min(seconds, driver.cluster.limits.stall_timeout))
+            if absent is None and await _use(driver, placement):
+                return placement
+            if self._source is not None:
+                return await self._place_again(driver, self._source, placement.digest)
+            if absent is None:
+                raise InputError(f"The dataset {self.name!r} has since expired, or been dropped or replaced.")
+            raise WorkerLost(f"Worker {absent} was lost with its part of the dataset {self.name!r}.\nPlace it again.")
+        finally:
+            self._claiming.release()
+
+    async def _place_again(self, driver: Driver, source: Source, digest: int) -> Placement:
+        driver.note("A worker has left with a part of the dataset, so it was placed again from its source.")
+        placement = await place(driver, await admit.join_for_work(driver, self.cluster.on_gpu), source)
+        if placement.digest != digest:
+            raise source_changed()
+        lease = await _keep(driver, placement)
+        if self._placement is not None:  # or it was released meanwhile, and the new lease ends here
+            self._placement, self._lease = placement, lease
+        return placement
+
+    async def pin(self, driver: Driver) -> Lease:
+        """Keep the rows for as long as the returned lease lasts, even if their name is dropped."""
+        placement = await self.claim(driver)
+        return await Lease(driver.cluster, placement.id, placement.names).confirm()
+
+    def _current(self) -> Placement:
         if self._placement is None:
             raise InputError("The dataset has been released. Place the data again.")
-        if cluster is not None and cluster.address != self.cluster.address:
-            raise InputError("The dataset was placed on another cluster.")
         return self._placement
-
-    def use(self, call: Call) -> Placement:
-        placement = self.placement(call.cluster)
-        links = call.join(placement.names)
-        if self.name is not None:
-            call.results(call.request(link, Session.use, placement.id) for link in links)
-        return placement
 
     @property
     def rows_by_worker(self) -> dict[str, int]:
-        placement = self.placement()
+        placement = self._current()
         return {name: placement.rows(address) for address, name in placement.names.items()}
 
-    def move_to(self, placement: Placement) -> None:
-        self.cluster.cancel(list(self.placement().owners))
-        self._placement, self.name = placement, None
-
     def release(self) -> None:
-        """Cancel the shards' futures, and wait a moment for the workers to drop them."""
-        placement, self._placement, self.source = self._placement, None, None
-        if placement is None or not placement.owners:
-            return
-        hurried = replace(self.cluster, limits=Limits(stall_timeout=1))
-        with suppress(DtrainError), Call(hurried) as call:
-            call.give_up(placement.owners)
-            call.join(placement.names)
+        """Free the rows on the workers, once no running job uses them. A named dataset stays under its name."""
+        lease, self._lease, self._placement, self._source = self._lease, None, None, None
+        if lease is not None and (releasing := lease.release()) is not None:
+            releasing.result()
 
     def __enter__(self) -> Self:
         return self
@@ -102,3 +106,22 @@ class Dataset:
         shares = self.rows_by_worker.items() if self._placement else ()
         where = ", ".join(f"{rows:,} on worker {name}" for name, rows in shares) or "released"
         return card(f"Dataset {self.name or ''}", {"Rows": f"{self.rows:,}: {where}", "Columns": listing(self.columns)})
+
+
+async def _use(driver: Driver, placement: Placement) -> bool:
+    """Lease each of a placement's shards for the job. Returns False if one is missing."""
+    requests = [driver.links[address].request(datasets.use, placement.id) for address in placement.names]
+    replies = dict(zip(placement.names, await asyncio.gather(*requests), strict=True))
+    if is_whole := all(is_there for is_there, _ in replies.values()):
+        presence.hold_for_data(driver.cluster, placement.id, [at for at, (_, held) in replies.items() if not held])
+    return is_whole
+
+
+async def _keep(driver: Driver, placement: Placement) -> Lease:
+    lease = await Lease(driver.cluster, placement.id, placement.names).confirm()
+    presence.hold_for_data(driver.cluster, placement.id, list(placement.names))
+    return lease
+
+
+def source_changed() -> InputError:
+    return InputError("The data has changed since it was first placed, so it can't be placed again to go on with.")

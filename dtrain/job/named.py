@@ -2,83 +2,104 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections import defaultdict
-from dataclasses import replace
+from typing import TypeAlias
 
 from dtrain.core.wire import pack, unpack
 from dtrain.errors import InputError, WorkerLost, listing
-from dtrain.job.call import Call
-from dtrain.job.dataset import Dataset, Placement
-from dtrain.job.devices import join_able
+from dtrain.job import admit, presence
+from dtrain.job.dataset import Dataset
+from dtrain.job.driver import Driver
 from dtrain.job.link import Link
 from dtrain.job.place import place
+from dtrain.job.placement import Placement
 from dtrain.net.messages import Named
-from dtrain.read.source import Input
+from dtrain.read.source import Source
 from dtrain.report.facts import DatasetInfo
-from dtrain.worker.session import Session
+from dtrain.worker import datasets
+
+Parts: TypeAlias = dict[Link, Named]  # of one dataset
 
 
-def _find(call: Call, name: str | None = None) -> dict[str, dict[Link, Named]]:
-    """Each dataset's parts, by its id."""
-    links = call.join_all(paused_too=True)
-    found: dict[str, dict[Link, Named]] = defaultdict(dict)
-    for link, held in zip(links, call.results(call.request(link, Session.listing) for link in links), strict=True):
+async def _find(driver: Driver, name: str | None = None) -> list[Parts]:
+    if not ((await driver.scheduler()).workers or driver.cluster.workers):
+        return []
+    links = await admit.join_all(driver, paused_too=True)
+    found: dict[str, Parts] = defaultdict(dict)
+    for link, held in zip(links, await asyncio.gather(*(x.request(datasets.published) for x in links)), strict=True):
         for part in held:
             if name in (None, part.name):
                 found[part.id][link] = part
-    return found
+    return list(found.values())
 
 
-def describe(call: Call) -> list[DatasetInfo]:
+def _is_whole(parts: Parts) -> bool:
+    return all(part.workers == len(parts) for part in parts.values())
+
+
+async def _lock(driver: Driver, name: str) -> list[Parts]:
+    """Keep other jobs from reading or changing what a name stands for until this one ends, and find what it does."""
+    await driver.scheduler()
+    with driver.waiting_for(f"another client to finish with the name {name!r}"):
+        await driver.monitor.lock(name)
+    return await _find(driver, name)
+
+
+async def _unpublish(found: list[Parts]) -> None:
+    await asyncio.gather(*(x.request(datasets.unpublish, part.id) for parts in found for x, part in parts.items()))
+
+
+async def describe(driver: Driver) -> list[DatasetInfo]:
     infos = []
-    for parts in _find(call).values():
+    for parts in await _find(driver):
         oldest = max(parts.values(), key=lambda part: part.idle_seconds)
-        size, left = (sum(part.size_bytes for part in parts.values()), oldest.keep_seconds - oldest.idle_seconds)
-        whole = len(parts) == oldest.workers
-        infos.append(DatasetInfo(oldest.name, oldest.rows, size, oldest.workers, whole, oldest.idle_seconds, left))
+        size, left = sum(part.size_bytes for part in parts.values()), oldest.keep_seconds - oldest.idle_seconds
+        infos.append(
+            DatasetInfo(oldest.name, oldest.rows, size, oldest.workers, _is_whole(parts), oldest.idle_seconds, left)
+        )
     return sorted(infos, key=lambda info: info.name)
 
 
-def publish(call: Call, source: Input, name: str, keep_seconds: float, *, replaces: bool) -> Dataset:
-    """Place data, and hand it to its workers. An older dataset of the name goes only once this one is whole."""
+async def publish(driver: Driver, source: Source, name: str, keep_seconds: float, replaces: bool) -> Dataset:
+    """Place data under a name. An older dataset loses the name only once this one is whole, and its jobs go on."""
+
+    def refuse_if_taken(found: list[Parts]) -> None:
+        if not replaces and any(map(_is_whole, found)):
+            raise InputError(
+                f"There is already a dataset named {name!r}. Drop it first, or pass replace=True (--replace)."
+            )
+
     if not name.strip():
         raise InputError("A dataset's name can't be empty.")
-    if not replaces and any(len(parts) == next(iter(parts.values())).workers for parts in _find(call, name).values()):
-        raise InputError(f"There is already a dataset named {name!r}. Drop it first, or pass replace=True (--replace).")
-    placement = place(call, join_able(call), source)
-    older = _find(call, name)
-    placement = replace(placement, owners={})
-    named, blob = (
-        Named(name, placement.id, placement.profile.rows, len(placement.names), keep_seconds),
-        pack(placement),
-    )
-    call.results(
-        call.request(x, Session.publish, named, placement.shards(x.address), blob) for x in call.join(placement.names)
-    )
-    _drop(call, older)
-    return Dataset(call.cluster, placement, None, name)
+    refuse_if_taken(await _find(driver, name))
+    placement = await place(driver, await admit.join_for_work(driver, driver.cluster.on_gpu), source)
+    refuse_if_taken(older := await _lock(driver, name))
+    named, blob = Named(name, placement.id, placement.profile.rows, len(placement.names), keep_seconds), pack(placement)
+    await asyncio.gather(*(driver.links[address].request(datasets.publish, named, blob) for address in placement.names))
+    presence.hold_for_data(driver.cluster, placement.id, list(placement.names))
+    await _unpublish(older)
+    return Dataset(driver.cluster, placement, name)
 
 
-def _existing(call: Call, name: str) -> dict[str, dict[Link, Named]]:
-    if found := _find(call, name):
+async def _existing(driver: Driver, name: str) -> list[Parts]:
+    if found := await _lock(driver, name):
         return found
-    others = listing(info.name for info in describe(call)) or "none"
+    others = listing(info.name for info in await describe(driver)) or "none"
     raise InputError(f"The cluster has no dataset named {name!r}; it may have expired. It has: {others}.")
 
 
-def fetch(call: Call, name: str) -> Dataset:
-    for parts in _existing(call, name).values():
-        link, part = next(iter(parts.items()))
-        placement: Placement = unpack(call.result(call.request(link, Session.use, part.id)))
-        if len(parts) == part.workers:
-            return Dataset(call.cluster, placement, None, name)
-    gone = [worker for address, worker in placement.names.items() if address not in {link.address for link in parts}]
-    raise WorkerLost(f"Worker {', '.join(gone)} was lost with its part of the dataset {name!r}.\nPlace it again.")
+async def fetch(driver: Driver, name: str) -> Dataset:
+    parts = max(await _existing(driver, name), key=_is_whole)
+    link, part = next(iter(parts.items()))
+    if (blob := await link.request(datasets.placement, part.id)) is None:
+        raise InputError(f"The dataset {name!r} has just expired.")
+    placement: Placement = unpack(blob)
+    if gone := [worker for address, worker in placement.names.items() if address not in {x.address for x in parts}]:
+        raise WorkerLost(f"Worker {', '.join(gone)} was lost with its part of the dataset {name!r}.\nPlace it again.")
+    await (dataset := Dataset(driver.cluster, placement, name)).claim(driver)  # which counts as a use
+    return dataset
 
 
-def drop(call: Call, name: str) -> None:
-    _drop(call, _existing(call, name))
-
-
-def _drop(call: Call, datasets: dict[str, dict[Link, Named]]) -> None:
-    call.results(call.request(link, Session.drop, key) for key, parts in datasets.items() for link in parts)
+async def drop(driver: Driver, name: str) -> None:
+    await _unpublish(await _existing(driver, name))

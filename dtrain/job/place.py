@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import math
+import asyncio
+import uuid
 from bisect import bisect_left, bisect_right
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-import distributed
 import xxhash
 from dask.utils import format_bytes
+from more_itertools import map_reduce
 
 from dtrain.core.batch import standard_spans
 from dtrain.core.profile import Profile
@@ -20,155 +20,102 @@ from dtrain.core.schema import Schema
 from dtrain.core.slots import Slot, cut
 from dtrain.core.wire import Blob
 from dtrain.errors import InputError
-from dtrain.job.call import Call
-from dtrain.job.dataset import Dataset, Placement
-from dtrain.job.devices import join_able
+from dtrain.job.driver import Driver
 from dtrain.job.link import Link
-from dtrain.job.tasks import Work
+from dtrain.job.pipeline import Pipeline
+from dtrain.job.placement import Placement
+from dtrain.job.reading import read_ahead
+from dtrain.job.tasks import Tasks
 from dtrain.policy import explain
-from dtrain.read.collections import Partitions
-from dtrain.read.encode import Encoder, Source
-from dtrain.read.source import Input, WorkerFiles
-from dtrain.worker import partitions
-from dtrain.worker.session import Session
+from dtrain.policy.balance import Balance
+from dtrain.read.encode import Encoder, Stream
+from dtrain.read.source import OnWorkers, Source
+from dtrain.worker import datasets, partitions
 
-_MOST_IN_FLIGHT = 6
+_MOST_UNDER_WAY = 6
 
-
-class Balance:
-    """Gives each worker rows in proportion to its threads or its memory, whichever is scarcer.
-
-    Which rows end up together depends only on the workers' sizes. Their order, which follows the load, only
-    says which of two equal workers gets which rows. So a seed gives the same model however busy the cluster is.
-    """
-
-    def __init__(self, links: Sequence[Link]) -> None:
-        threads = max(link.info.threads for link in links)
-        memory = max(link.info.budget_bytes for link in links)
-        capacity = {link: min(link.info.threads / threads, link.info.budget_bytes / memory) for link in links}
-        total = math.fsum(capacity.values())
-        self.shares = {link: capacity[link] / total for link in sorted(links, key=lambda link: -capacity[link])}
-        self._loads: Counter[Link] = Counter()
-        self._homes: dict[int, Link] = {}
-
-    def choose(self, rows: int, bucket: int | None = None) -> Link:
-        """Pick the worker for the next rows. A bucket always goes to the same one."""
-        if bucket in self._homes:
-            link = self._homes[bucket]
-        else:
-            link = min(self.shares, key=lambda link: (self._loads[link] + rows) / self.shares[link])
-        if bucket is not None:
-            self._homes[bucket] = link
-        self._loads[link] += rows
-        return link
+Check = Callable[[Profile], None]
+Stored = list[tuple[Link, Slot]]
 
 
-class Shards:
-    """The shards of one new dataset, each opened when it is first needed."""
+class _Shards:
+    """The shards of one new dataset. They all have one key, and each is created when it is first needed."""
 
-    def __init__(self, call: Call, *, warm_up: bool) -> None:
-        self._call, self._warm_up = call, warm_up
-        self.owners: dict[Link, distributed.Future] = {}
+    def __init__(self) -> None:
+        self.key = uuid.uuid4().hex
+        self._created: set[Link] = set()
 
-    def key(self, link: Link) -> str:
-        if link not in self.owners:
-            self.owners[link] = self._call.open_shard(link, warm_up=self._warm_up)
-        return str(self.owners[link].key)
+    def on(self, link: Link) -> str:
+        if link not in self._created:
+            self._created.add(link)
+            link.request(datasets.create, self.key)
+        return self.key
 
-    def move(self, moves: Mapping[tuple[str, Link], Sequence[Slot]]) -> dict[Link, list[Slot]]:
-        """Copy slots from one worker, given by its address, straight to another."""
-        slots: dict[Link, list[Slot]] = defaultdict(list)
-        pulls = []
-        for (origin, link), moved in moves.items():
+    async def move(self, moves: Iterable[tuple[str, Slot, Link]]) -> Stored:
+        """Bring each slot from the worker at an address to another. One that is there already stays as it is."""
+        stored, copies = [], []
+        for (origin, link), slots in map_reduce(moves, lambda move: move[::2], lambda move: move[1]).items():
             if origin == link.address:
-                slots[link] += moved
-                continue
-            for at in range(0, len(moved), 8):  # a few at a time, so that progress shows
-                some = moved[at : at + 8]
-                pulls.append((link, some, self._call.request(link, Session.pull, self.key(link), origin, some)))
-        for link, some, pull in pulls:
-            offsets = self._call.result(pull)
-            slots[link] += [replace(s, shard=self.key(link), offset=at) for s, at in zip(some, offsets, strict=True)]
-        return slots
+                stored += [(link, slot) for slot in slots]
+            else:
+                copies.append((link, link.request(datasets.copy, self.on(link), origin, slots)))
+        return stored + [(link, slot) for link, copy in copies for slot in await copy]
 
-    def placement(self, profile: Profile, slots: Mapping[Link, Sequence[Slot]], digest: int) -> Placement:
-        return Placement(
-            profile,
-            digest,
-            {link.address: held for link, held in slots.items() if held},
-            {link.address: link.name for link, held in slots.items() if held},
-            {owner: link.address for link, owner in self.owners.items()},
-        )
+    def placement(self, profile: Profile, digest: int, stored: Stored) -> Placement:
+        slots = dict(map_reduce(stored, lambda pair: pair[0].address, lambda pair: pair[1]))
+        return Placement(self.key, profile, digest, slots, {link.address: link.name for link, _ in stored})
 
 
-def place(
-    call: Call,
+async def place(
+    driver: Driver,
     links: Sequence[Link],
-    source: Input,
+    source: Source,
     schema: Schema | None = None,
-    check: Callable[[Profile], None] = lambda profile: profile.check_labels(None),
+    check: Check = lambda profile: profile.check_labels(None),
 ) -> Placement:
-    """Put an input on these workers. `check` sees the profile as it grows, and may refuse early."""
-    call.enter("place", 1)
-    shards = Shards(call, warm_up=True)
-    staging = Shards(call, warm_up=True) if isinstance(source, Partitions | WorkerFiles) else shards
-    if isinstance(source, Partitions | WorkerFiles):
-        profile, slots = _stage(call, links, staging, source, schema, check)
+    """Put an input on these workers for the length of the job. `check` sees the profile grow, and may refuse early."""
+    await driver.enter("place", 1)
+    shards = _Shards()
+    if isinstance(source, OnWorkers):
+        profile, as_read = await _stage(driver, links, staging := _Shards(), source, schema, check)
+        stored = await _cut_again(links, shards, profile, as_read) if profile.rows else []
+        await asyncio.gather(*(link.request(datasets.release, staging.key) for link in links))
     else:
-        profile, slots = _send(call, links, shards, source, schema, check)
+        profile, as_read = await _send(driver, links, shards, source, schema, check)
+        stored = as_read
     if not profile.rows:
         raise InputError("The data has no rows." if schema is None else "An evaluation set or the data has no rows.")
-    facts = sorted((slot.start, slot.bucket or 0, slot.digest) for held in slots.values() for slot in held)
-    if staging is not shards:
-        slots = _cut_again(call, links, shards, profile, slots)
-        call.cluster.cancel(list(staging.owners.values()))
-    return shards.placement(profile, slots, xxhash.xxh3_64_intdigest(repr(facts).encode()))
+    digests = sorted((*slot.order, slot.digest) for _, slot in as_read)
+    return shards.placement(profile, xxhash.xxh3_64_intdigest(repr(digests).encode()), stored)
 
 
-def place_and_keep(call: Call, source: Input) -> Dataset:
-    """Place data that is to outlast the call."""
-    placement = place(call, join_able(call), source)
-    call.keep(placement.owners)
-    return Dataset(call.cluster, placement, source)
-
-
-def _send(
-    call: Call,
-    links: Sequence[Link],
-    shards: Shards,
-    source: Source,
-    schema: Schema | None,
-    check: Callable[[Profile], None],
-) -> tuple[Profile, dict[Link, list[Slot]]]:
-    balance, encoder = Balance(links), Encoder(schema)
-    for link, share in balance.shares.items() if source.shape else ():
-        assert source.shape is not None
-        _check_disk(link, int(share * source.shape[0] * source.shape[1] * 4))
+async def _send(
+    driver: Driver, links: Sequence[Link], shards: _Shards, source: Stream, schema: Schema | None, check: Check
+) -> tuple[Profile, Stored]:
+    """Read rows in this process, and send each batch straight to its worker."""
+    balance, encoder, sizes = Balance(links), Encoder(schema), Counter[Link]()
+    if source.shape is not None:
+        for link, share in balance.shares.items():
+            _check_disk(link, int(share * source.shape[0] * source.shape[1] * 4))
 
     def read() -> Iterator[list[tuple[Slot, Blob]]]:
-        for item in cut(source.pieces(encoder)):
+        for parts in cut(source.pieces(encoder)):
             check(encoder.profile)
-            yield item
+            yield parts
 
-    slots: dict[Link, list[Slot]] = defaultdict(list)
-    sizes: Counter[Link] = Counter()
-    in_flight: deque[Future[int]] = deque()
-    for items in call.stream(read(), "its input to be read"):
-        blobs: dict[Link, list[Blob]] = defaultdict(list)
-        for slot, blob in items:
-            link = balance.choose(slot.rows, slot.bucket)
-            # Only this call appends to the shard, and in order, so the offset is known.
-            slots[link].append(replace(slot, shard=shards.key(link), offset=sizes[link]))
-            sizes[link] += slot.size
-            blobs[link].append(blob)
-        for link, parts in blobs.items():
+    appending, homes, slots = Pipeline[list[Slot]](min(len(links) + 1, _MOST_UNDER_WAY)), [], []
+    async for parts in read_ahead(driver, read()):
+        for link, own in map_reduce(parts, lambda part: balance.choose(part[0].rows, part[0].bucket)).items():
+            sizes[link] += sum(slot.size for slot, _ in own)
             _check_disk(link, sizes[link])
-            in_flight.append(call.request(link, Session.append, shards.key(link), *parts))
-            if len(in_flight) > min(len(links) + 1, _MOST_IN_FLIGHT):
-                call.result(in_flight.popleft())
-        call.recorder.display.advance(source.progress, f"{encoder.profile.rows:,} rows")
-    call.results(in_flight)
-    return encoder.profile, slots
+            homes.append(link)
+            slots += await appending.add(link.request(datasets.append, shards.on(link), own))
+        driver.advance(source.progress, f"{encoder.profile.rows:,} rows")
+    return encoder.profile, _paired(homes, slots + await appending.finish())
+
+
+def _paired(homes: Sequence[Link], slots: Sequence[Sequence[Slot]]) -> Stored:
+    return [(link, slot) for link, own in zip(homes, slots, strict=True) for slot in own]
 
 
 def _check_disk(link: Link, size: int) -> None:
@@ -178,65 +125,52 @@ def _check_disk(link: Link, size: int) -> None:
         )
 
 
-def _stage(
-    call: Call,
-    links: Sequence[Link],
-    shards: Shards,
-    source: Partitions | WorkerFiles,
-    schema: Schema | None,
-    check: Callable[[Profile], None],
-) -> tuple[Profile, dict[Link, list[Slot]]]:
-    work = Work(call, links, source)
-    homes = {shards.key(link): link for link in links}
-    futures = work.submit(
-        {link: partial(partitions.stage, work.open_source, schema, key) for key, link in homes.items()}
+async def _stage(
+    driver: Driver, links: Sequence[Link], shards: _Shards, source: OnWorkers, schema: Schema | None, check: Check
+) -> tuple[Profile, Stored]:
+    """Have Dask tasks append each partition or file to a shard on whichever worker computes it."""
+    tasks = await Tasks.prepare(driver, links, source)
+    homes = {link.address: link for link in links}
+    futures = await tasks.submit(
+        {x: partial(partitions.stage, tasks.open_source, schema, shards.on(x), x.address) for x in links}
     )
-    profile = Profile(notes=set(work.notes))
-    slots: dict[Link, list[Slot]] = defaultdict(list)
-    for number, staged in enumerate(work.results(futures)):
-        slots[homes[staged.shard]] += [replace(slot, start=slot.start + profile.rows) for slot in staged.slots]
-        profile.add(staged.profile, f"partition {number}")
+    profile, stored = Profile(notes=set(tasks.notes)), []
+    async for number, staged in tasks.results(futures):
+        stored += [(homes[staged.worker], replace(slot, start=slot.start + profile.rows)) for slot in staged.slots]
+        await driver.caller.call(profile.add, staged.profile, f"partition {number}")
         check(profile)
-    call.cluster.cancel(futures)
-    return profile, slots
+    tasks.release()
+    return profile, stored
 
 
-def _cut_again(
-    call: Call, links: Sequence[Link], shards: Shards, profile: Profile, staged: Mapping[Link, Sequence[Slot]]
-) -> dict[Link, list[Slot]]:
+async def _cut_again(links: Sequence[Link], shards: _Shards, profile: Profile, staged: Stored) -> Stored:
     """Turn partitions into the batches that the same rows would make in one table, on the same workers.
 
     Bins, folds and sampling all go by batches, so none of them then depends on the partitions or on where they lay.
     """
-    pieces = sorted(((link, slot) for link, held in staged.items() for slot in held), key=lambda pair: pair[1].start)
-    starts = [slot.start for _, slot in pieces]
+    starts = [slot.start for _, slot in staged]
     spans = list(standard_spans(profile.rows, profile.width, sparse=profile.sparse))
     by_group = "group" in profile.roles and len(spans) > 1
-    balance, requests = Balance(links), []
+    balance, assembling, homes, slots = Balance(links), Pipeline[list[Slot]](2 * len(links)), [], []
     for span in spans:
-        link = balance.choose(len(span))
-        needed = pieces[bisect_right(starts, span.start) - 1 : bisect_left(starts, span.stop)]
+        homes.append(link := balance.choose(len(span)))
+        needed = staged[bisect_right(starts, span.start) - 1 : bisect_left(starts, span.stop)]
         where = [(None if home is link else home.address, slot) for home, slot in needed]
-        arguments = shards.key(link), span, where, profile.names, by_group
-        requests.append((link, call.request(link, partitions.assemble, *arguments)))
-        if len(requests) > 2 * len(links):  # so that a worker holds few batches in memory at once
-            call.result(requests[-2 * len(links) - 1][1])
-    balance = Balance(links)
-    moves: dict[tuple[str, Link], list[Slot]] = defaultdict(list)
-    for link, request in requests:
-        for slot in call.result(request):
-            moves[link.address, balance.choose(slot.rows, slot.bucket)].append(slot)
-    return shards.move(moves)
+        slots += await assembling.add(
+            link.request(partitions.assemble, shards.on(link), span, where, profile.names, by_group)
+        )
+    balance = Balance(links)  # anew, for buckets of query groups, whose sizes are only now known
+    assembled = _paired(homes, slots + await assembling.finish())
+    return await shards.move((link.address, slot, balance.choose(slot.rows, slot.bucket)) for link, slot in assembled)
 
 
-def onto(call: Call, links: Sequence[Link], placement: Placement) -> Placement:
-    """The same rows, all on these workers. What lay elsewhere is copied for the length of the call."""
+async def onto(links: Sequence[Link], placement: Placement) -> Placement:
+    """Return the same rows, all on these workers. What lay elsewhere is copied for the length of the job."""
     addresses = {link.address: link for link in links}
     if placement.slots.keys() <= addresses.keys():
         return placement
-    balance, shards = Balance(links), Shards(call, warm_up=False)
-    moves: dict[tuple[str, Link], list[Slot]] = defaultdict(list)
-    for address, slots in placement.slots.items():
-        for slot in slots:
-            moves[address, addresses.get(address) or balance.choose(slot.rows, slot.bucket)].append(slot)
-    return shards.placement(placement.profile, shards.move(moves), placement.digest)
+    balance, shards = Balance(links), _Shards()
+    # In the rows' order, so that the outcome doesn't depend on which of two equal workers had which rows.
+    held = sorted(((at, slot) for at, slots in placement.slots.items() for slot in slots), key=lambda p: p[1].order)
+    moves = [(at, slot, addresses.get(at) or balance.choose(slot.rows, slot.bucket)) for at, slot in held]
+    return shards.placement(placement.profile, placement.digest, await shards.move(moves))

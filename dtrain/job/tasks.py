@@ -2,110 +2,159 @@
 
 from __future__ import annotations
 
+import asyncio
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from concurrent.futures import CancelledError, Future
 from functools import partial
-from operator import getitem
-from typing import Any
+from typing import Any, Self, TypeVar
 
 import distributed
+from dask.sizeof import sizeof
 from dask.task_spec import Alias, DataNode, Task, TaskRef
 from distributed.comm import get_address_host
 
 from dtrain.core.wire import pack
 from dtrain.errors import DtrainError, InputError
-from dtrain.job.call import Call
+from dtrain.job import presence
+from dtrain.job.driver import Driver
 from dtrain.job.link import Link
-from dtrain.net import hooks
+from dtrain.net.scheduler_side import run_partition
 from dtrain.read.collections import FEATURES, Partitions
-from dtrain.read.encode import Source
-from dtrain.read.source import WorkerFiles
+from dtrain.read.encode import Stream
+from dtrain.read.source import OnWorkers
 from dtrain.worker import partitions
 from dtrain.worker.session import Session
 
+T = TypeVar("T")
 
-class Work:
-    """The pieces of an input, as arguments for one Dask task each."""
+_VERDICT_SECONDS = 1.5  # to hear whether a lost worker or scheduler is behind one of Dask's errors
 
-    def __init__(self, call: Call, links: Sequence[Link], source: Partitions | WorkerFiles) -> None:
-        self._call, self._links = call, links
-        self._graph: Mapping[Any, Any] = {}
-        self._alongside: dict[str, Sequence[Any]] = {}
-        self.alongside: dict[str, list[distributed.Future]] = {}  # the graph's other collections, once submitted
+
+class Tasks:
+    """The pieces of an input, each of which becomes one Dask task."""
+
+    def __init__(self, driver: Driver, links: Sequence[Link]) -> None:
+        self.open_source: Callable[..., Stream]  # turns a task's arguments into rows
         self.notes: list[str] = []
-        self.open_source: Callable[..., Source]
+        self.others: dict[str, list[distributed.Future]] = {}  # once submitted: the graph's other collections, by name
+        self._driver, self._links = driver, links
+        self._graph: Mapping[Any, Any] = {}
+        self._arguments: list[Sequence[Any]] = [()]
+        self._other_keys: dict[str, Sequence[Any]] = {}
+        self._futures: list[distributed.Future] = []
+
+    @classmethod
+    async def prepare(cls, driver: Driver, links: Sequence[Link], source: OnWorkers) -> Self:
+        tasks = cls(driver, links)
         if isinstance(source, Partitions):
-            if len({get_address_host(link.address) for link in links}) > 1:
-                source.graph.check_runs_on_several_hosts()
-            # The client's data must not travel inside the graph. Its futures are never cancelled: that would
-            # cancel the results made from them, and Dask would drop the client.
-            data = source.graph.client_data()
-            futures = scatter(call, list(data.values()), "dtrain-input")
-            call.inputs += futures
-            graph = source.graph.with_futures(dict(zip(data, futures, strict=True)))
-            self._graph, self._alongside = graph.tasks, dict(graph.keys)
-            keys = zip(*(self._alongside.pop(name) for name in [FEATURES, *source.columns]), strict=True)
-            self._arguments: list[Sequence[Any]] = [(n, *map(TaskRef, parts)) for n, parts in enumerate(keys)]
-            self.open_source = partial(partitions.tables, list(source.columns), source.named)
-        else:
-            self._arguments = [()]
-            listing = self.submit(dict.fromkeys(links, partial(partitions.find_files, source.options)))
-            files, self.notes = next(self.results(listing))
-            self._arguments = [(DataNode(None, pack(file)),) for file in files]
-            self.open_source = partial(partitions.one_file, source.options, source.roles)
+            await tasks._take_graph(source)
+            return tasks
+        listing = await tasks.submit(dict.fromkeys(links, partial(partitions.find_files, source.options)))
+        ((files, tasks.notes),) = await tasks.gather(listing)
+        tasks._arguments = [(DataNode(None, pack(file)),) for file in files]
+        tasks.open_source = partial(partitions.one_file, source.options, source.roles)
+        return tasks
 
-    def submit(self, functions: Mapping[Link, Callable[..., Any]], parts: int = 0) -> list[distributed.Future]:
-        """Run a worker's function on each piece. With `parts`, each item of a result has its own future."""
-        call = self._call
-        call.results(call.request(link, Session.lend, pack(function)) for link, function in functions.items())
-        token = f"{call.id[:24]}{len(call.futures):08x}"
-        function, graph = hooks.task_function(call.id), dict(self._graph)
-        keys: list[Any] = []
-        for number, arguments in enumerate(self._arguments):
-            key = (f"dtrain-partition-{token}", number)
-            graph[key] = Task(key, function, *arguments)
-            items = [(f"dtrain-result-{token}", item, number) for item in range(parts)]
-            graph |= {item: Task(item, getitem, TaskRef(key), item[1]) for item in items}
-            keys += items or [key]
-        own_count = len(keys)
-        for name, targets in self._alongside.items():  # under keys of the call's own, which it may cancel
-            aliases = [Alias((f"dtrain-{name}-{token}", number), target) for number, target in enumerate(targets)]
-            graph |= {alias.key: alias for alias in aliases}
-            keys += [alias.key for alias in aliases]
-        addresses = [link.address for link in self._links]
-        futures: list[distributed.Future] = call.cluster.client.get(graph, keys, workers=addresses, sync=False)
-        call.futures += futures
-        others = iter(futures[own_count:])
-        self.alongside = {name: [next(others) for _ in targets] for name, targets in self._alongside.items()}
-        return futures[:own_count]
+    async def _take_graph(self, source: Partitions) -> None:
+        if len({get_address_host(link.address) for link in self._links}) > 1:
+            source.graph.check_runs_on_several_hosts()
+        data = source.graph.client_data()  # which must not travel inside the graph
+        futures = await scatter(self._driver, self._links, list(data.values()), "dtrain-input")
+        graph = await self._driver.caller.call(source.graph.with_futures, dict(zip(data, futures, strict=True)))
+        self._graph, self._other_keys = graph.tasks, dict(graph.keys)
+        keys = zip(*(self._other_keys.pop(name) for name in [FEATURES, *source.columns]), strict=True)
+        self._arguments = [(number, *map(TaskRef, parts)) for number, parts in enumerate(keys)]
+        self.open_source = partial(partitions.tables, list(source.columns), source.named)
 
-    def results(self, futures: Sequence[distributed.Future]) -> Iterator[Any]:
-        """Fetch small results in order, straight from the workers."""
-        call = self._call
-        fetches = [
-            call.dask(partial(call.cluster.client.gather, future, direct=True, asynchronous=True)) for future in futures
+    async def submit(self, functions: Mapping[Link, Callable[..., Any]]) -> list[distributed.Future]:
+        """Run on each piece the function of the worker that computes it. `others` gains the length of each result."""
+        driver, token = self._driver, uuid.uuid4().hex
+        await asyncio.gather(*(link.request(Session.register_task, pack(own)) for link, own in functions.items()))
+        own = [
+            Task((f"dtrain-partition-{token}", number), run_partition, driver.terms.id, *arguments)
+            for number, arguments in enumerate(self._arguments)
         ]
-        for number in range(len(fetches)):
-            try:
-                yield call.dask_result(fetches.pop(0), tasks=True)
-            except DtrainError:
-                raise
-            except Exception as error:
-                raise InputError(f"Computing the input on the workers failed: {error!r}") from error
-            call.recorder.display.advance((number + 1) / len(futures), "")
+        groups: dict[str, list[Any]] = {
+            name: [Alias((f"dtrain-{name}-{token}", number), target) for number, target in enumerate(targets)]
+            for name, targets in self._other_keys.items()
+        }
+        groups["length"] = [Task((f"dtrain-length-{token}", n), len, task.ref()) for n, task in enumerate(own)]
+        graph = {**self._graph, **{task.key: task for group in [own, *groups.values()] for task in group}}
+        keys = [[task.key for task in group] for group in [own, *groups.values()]]
+
+        def send() -> list[list[distributed.Future]]:
+            with presence.in_own_span():  # in the caller's thread, so that the user's own annotations apply
+                addresses = [link.address for link in self._links]
+                return list(driver.cluster.client.get(graph, keys, workers=addresses, sync=False))
+
+        futures, *others = await driver.caller.call(send)
+        self.others = dict(zip(groups, others, strict=True))
+        self._futures += [future for group in [futures, *others] for future in group]
+        driver.presence.own(self._futures)
+        driver.task_keys = frozenset(graph)
+        return futures
+
+    async def results(self, futures: Sequence[distributed.Future]) -> AsyncIterator[tuple[int, Any]]:
+        """Fetch results in order, with their numbers, straight from the workers."""
+        driver = self._driver
+        fetch = partial(driver.cluster.client.gather, direct=True, asynchronous=True)
+        fetches = [_ask_dask(driver, partial(fetch, future)) for future in futures][::-1]
+        driver.at_end.callback(lambda: [each.cancel() for each in fetches])
+        for number in range(len(futures)):
+            with driver.waiting_for("the Dask tasks that make its input, which are blocked"):
+                result = await _outcome(driver, fetches[-1], "Computing the input on the workers")
+            fetches.pop()
+            yield number, result
+            driver.advance((number + 1) / len(futures), "")
+
+    async def gather(self, futures: Sequence[distributed.Future]) -> list[Any]:
+        return [result async for _, result in self.results(futures)]
+
+    def release(self) -> None:
+        """Let Dask forget the tasks now, rather than at the end of the job."""
+        self._driver.task_keys = frozenset()
+        for future in self._futures:
+            future.release()
 
 
-def scatter(call: Call, values: Sequence[Any], prefix: str) -> list[distributed.Future]:
-    """Send values straight to the call's workers. Each stays for as long as its future or a task needs it."""
-    name, links = f"{prefix}-{uuid.uuid4().hex}", call.links
-    keys = [(name, number) for number in range(len(values))]
-    client = call.cluster.client
-    futures: dict[Any, distributed.Future] = {}
-    shares = [dict(zip(keys[at :: len(links)], values[at :: len(links)], strict=True)) for at in range(len(links))]
-    for sending in [
-        call.dask(partial(client.scatter, share, workers=[link.address], direct=True, asynchronous=True))
-        for link, share in zip(links, shares, strict=True)
-        if share
-    ]:
-        futures |= call.dask_result(sending)
-    return [futures[key] for key in keys]
+async def scatter(
+    driver: Driver, links: Sequence[Link], values: Sequence[Any], prefix: str
+) -> list[distributed.Future]:
+    """Send values straight to workers. Each stays for as long as its future or a task needs it."""
+    name, futures = f"{prefix}-{uuid.uuid4().hex}", dict[Any, distributed.Future]()
+    items = [((name, number), value) for number, value in enumerate(values)]
+    for first, link in enumerate(links[: len(items)]):
+        share = dict(items[first :: len(links)])
+        await link.request(partitions.make_room, sum(map(sizeof, share.values())))
+        send = partial(driver.cluster.client.scatter, share, workers=[link.address], direct=True, asynchronous=True)
+        driver.at_end.callback(driver.presence.release_when_sent, sending := _ask_dask(driver, send))
+        with driver.excused():  # Dask doesn't say how far it has got, and a silent worker is noticed all the same
+            futures |= await _outcome(driver, sending, "Sending data to the workers")
+    return [futures[key] for key, _ in items]
+
+
+def _ask_dask(driver: Driver, work: Callable[[], Awaitable[T]]) -> Future[T | Exception]:
+    async def outcome() -> T | Exception:
+        try:
+            return await work()
+        except (
+            Exception,
+            CancelledError,
+        ) as error:  # as a value, or asyncio would take Dask's cancellation for its own
+            return error
+
+    return driver.cluster.on_client_loop(outcome)
+
+
+async def _outcome(driver: Driver, asked: Future[T | Exception], what: str) -> T:
+    # Shielded, since a scatter that is cut short leaves keys with no owner.
+    if not isinstance(outcome := await asyncio.shield(asyncio.wrap_future(asked)), BaseException):
+        return outcome
+    if isinstance(outcome, DtrainError):
+        raise outcome
+    if getattr(outcome, "reason", None) == presence.RESTART:
+        await driver.until(bool)
+    if isinstance(outcome, OSError | CancelledError | distributed.KilledWorker):
+        await driver.until(bool, _VERDICT_SECONDS)
+    raise InputError(f"{what} failed: {outcome!r}") from outcome

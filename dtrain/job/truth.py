@@ -11,13 +11,17 @@ import numpy as np
 
 from dtrain.core.model import Model
 from dtrain.core.output import Output, describe_unseen
-from dtrain.job.call import Call, Cluster
-from dtrain.job.predict import predict, score_from_client, score_on_workers
-from dtrain.read.collections import Partitions, StreamedCollections, open_collections
+from dtrain.core.scorer import Scorer
+from dtrain.job.cluster import Cluster
+from dtrain.job.driver import Driver, drive
+from dtrain.job.predict import predict, score_stream
+from dtrain.job.reading import read_ahead
+from dtrain.job.score import score_in_tasks
+from dtrain.read.collections import StreamedCollections, open_collections
+from dtrain.read.encode import Encoder
 from dtrain.read.graphs import Evaluation, joint_graph
 from dtrain.read.tables import Tables, is_pandas
 from dtrain.report.notebook import usual_display
-from dtrain.report.recorder import Recorder
 from dtrain.system import gpu
 
 _VALUES = Output("value")
@@ -33,18 +37,19 @@ def predict_with_truth(
         predicted = predict(cluster, model, _VALUES, features)
         columns |= {role: _joined(parts) for role, parts in _compute(cluster, lazy).items()}
         return columns["label"], predicted, columns["weight"]
-    model.check(_VALUES)
-    source = open_collections(features, {}, "X", alongside=lazy)
-    recorder, unseen = Recorder(usual_display()), Counter[str]()
-    with Call(cluster, recorder) as call:
-        if isinstance(source, Partitions):
-            work, futures, _ = score_on_workers(call, model, _VALUES, source, unseen)
-            predicted = _joined(list(work.results(futures)))
-            parts = {role: list(work.results(own)) for role, own in work.alongside.items()}
-        else:
-            predicted, parts = _score_in_step(call, model, source, list(lazy), unseen)
-    for remark in describe_unseen(unseen):
-        recorder.note(remark)
+    source, scorer = open_collections(features, {}, "X", alongside=lazy), Scorer(model, [_VALUES])
+
+    async def score(driver: Driver) -> tuple[Any, dict[str, list[Any]]]:
+        if isinstance(source, StreamedCollections):
+            return await _score_in_step(driver, scorer, source, list(lazy))
+        tasks, futures, _ = await score_in_tasks(driver, scorer, source)
+        return _joined(await tasks.gather(futures)), {
+            role: await tasks.gather(own) for role, own in tasks.others.items()
+        }
+
+    predicted, parts = drive(cluster, score, "predict", display := usual_display())
+    for remark in describe_unseen(scorer.unseen):
+        display.note(remark)
     computed = {role: _joined(own) for role, own in parts.items()}
     if is_pandas(predicted):
         Tables(predicted, computed)  # refuses columns whose index shows another number or order of rows
@@ -52,8 +57,8 @@ def predict_with_truth(
     return columns["label"], predicted, columns["weight"]
 
 
-def _score_in_step(
-    call: Call, model: Model, source: StreamedCollections, roles: Sequence[str], unseen: Counter[str]
+async def _score_in_step(
+    driver: Driver, scorer: Scorer, source: StreamedCollections, roles: Sequence[str]
 ) -> tuple[Any, dict[str, list[Any]]]:
     """Score the features, and read each role as far as they have got, so that no shared partition is held."""
     readers: dict[str, Iterator[Any]] = {}
@@ -70,11 +75,11 @@ def _score_in_step(
                 rows_behind[role] -= len(part)
 
     source.on_part = catch_up
-    values = score_from_client(call, model, _VALUES, source, unseen)
+    values = (await score_stream(driver, scorer, source, Encoder(scorer.model.schema)))[0]
     for role, reader in readers.items():
-        parts[role] += reader
+        parts[role] += [part async for part in read_ahead(driver, reader)]
     index = None if indexes[0] is None else indexes[0].append(indexes[1:])
-    return _VALUES.present(values, model.schema, index), parts
+    return _VALUES.present(values, scorer.model.schema, index), parts
 
 
 def _compute(cluster: Cluster | None, collections: Mapping[str, Any]) -> dict[str, list[Any]]:

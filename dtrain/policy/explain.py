@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from dask.utils import format_bytes as size
 
 from dtrain.errors import (
+    Cancelled,
     ClusterUnavailable,
     DtrainError,
     FitStalled,
@@ -24,7 +25,7 @@ from dtrain.system.sockets import Unanswered
 
 _RELEASED = "The call was stopped and what it held was released."
 _MORE_MEMORY = "Add workers, give them more memory, or raise --memory (Limits.memory)."
-_LEAK_SHARE = 0.25
+_NOTEWORTHY_SHARE, _LEAK_SHARE = 0.1, 0.25  # of a budget, lost to steady growth
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,8 @@ def failure(name: str, what: Failure, info: WorkerInfo | None, sample: Sample | 
         case "lost":
             return WorkerLost(
                 f"Worker {name} was lost {moment}: {what.text}.\n"
-                "Its log, or its host's kernel log, says why. Run again on the workers that remain "
-                "(data that was placed must be placed again), or pass --retries to recover without stopping."
+                "Its log, or its host's kernel log, says why. Run again on the workers that remain, "
+                "or pass --retries to recover without stopping."
             )
         case "expired":
             return FitStalled(
@@ -119,6 +120,13 @@ def cannot_fit(info: WorkerInfo, rows: int, least_bytes: int) -> DtrainError:
     )
 
 
+def trains_from_disk(info: WorkerInfo, peak_bytes: int) -> str:
+    return (
+        f"Worker {info.name} trains from its disk, which is slower: in memory the fit would need about "
+        f"{size(peak_bytes)}, and its budget leaves {size(info.room_bytes)}."
+    )
+
+
 def all_paused(workers: Sequence[WorkerInfo]) -> DtrainError:
     info = workers[0]
     return leaked(info, info.used_bytes) or OutOfMemory(
@@ -133,13 +141,23 @@ def leaked(info: WorkerInfo, rss_bytes: int) -> LeakDetected | None:
     if found is None or info.in_client:
         return None
     return LeakDetected(
-        f"{growing(f'Worker {info.name}', found)} At {size(rss_bytes)}, it leaves too little of its "
+        f"{_growing(f'Worker {info.name}', found)} At {size(rss_bytes)}, it leaves too little of its "
         f"{size(info.budget_bytes)} for a fit.\ndtrain can't free that memory. Restart the worker "
         "(Client.restart_workers), and look at the tasks and plugins that run in it."
     )
 
 
-def growing(process: str, found: Trend) -> str:
+def growth_notes(workers: Sequence[WorkerInfo], scheduler_budget_bytes: int) -> list[str]:
+    """Warn of each long-lived process that has been growing fit after fit."""
+    others = [info for info in workers if not info.in_client]
+    series = {f"Worker {info.name}": ([rss for rss, _ in info.history], info.budget_bytes) for info in others}
+    if others:
+        series["The scheduler"] = [rss for _, rss in others[0].history], scheduler_budget_bytes
+    trends = {name: steady_growth(history, _NOTEWORTHY_SHARE * budget) for name, (history, budget) in series.items()}
+    return [_growing(name, found) for name, found in trends.items() if found]
+
+
+def _growing(process: str, found: Trend) -> str:
     return f"{process} has grown steadily by {size(int(found.growth))}, or {size(int(found.slope))} a fit."
 
 
@@ -149,6 +167,24 @@ def killed_by_nanny(name: str, rss_bytes: int, moment: Moment) -> OutOfMemory:
         "That memory was Dask's data or other tasks, not dtrain's rank. "
         "Release it, or raise the worker's --memory-limit."
     )
+
+
+def too_few_workers(present: int, wanted: int, seconds: float) -> ClusterUnavailable:
+    return ClusterUnavailable(
+        f"Only {present} of the {wanted} workers needed came within {seconds:g} s.\n"
+        "Start more workers, ask for fewer (--workers), or wait longer (--wait)."
+    )
+
+
+def none_answers(name: str, address: str, count: int) -> ClusterUnavailable:
+    return ClusterUnavailable(
+        f"None of the {count} workers answers, such as {name} at {address}.\n"
+        "They are frozen, or this machine can't reach them directly, which dtrain needs in order to send data."
+    )
+
+
+def cancelled(reason: str, moment: Moment) -> Cancelled:
+    return Cancelled(f"The job's Dask tasks were cancelled {moment}, for the reason {reason!r}.\n{_RELEASED}")
 
 
 def scheduler_lost(moment: Moment) -> ClusterUnavailable:
@@ -196,11 +232,9 @@ def blocked(name: str, peer: Unanswered, hosts: Mapping[str, str], moment: Momen
     )
 
 
-def nothing_moves(ranks: Sequence[str], seconds: float, runs_tasks: bool, moment: Moment) -> FitStalled:
+def nothing_moves(ranks: Sequence[str], seconds: float, moment: Moment) -> FitStalled:
     if moment.waits_for:
         what = f"the client is waiting for {moment.waits_for}.\n"
-    elif runs_tasks:
-        what = "the Dask tasks that make the input are blocked, or wait behind other tasks.\n"
     elif ranks:
         what = f"the ranks on {_workers(ranks)} are alive, but waiting.\n{_routes(moment)}"
     else:

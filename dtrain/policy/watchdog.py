@@ -1,4 +1,4 @@
-"""The verdict on a running call, from timestamped samples and the limits. It does no I/O."""
+"""The verdict on a running job, from timestamped samples and the limits. It does no I/O."""
 
 from __future__ import annotations
 
@@ -43,9 +43,7 @@ class Observation:
     scheduler: SchedulerSample | None
     scheduler_heard_at: float
     scheduler_lost: bool
-    moved_at: float  # the last reply or round, or work done by the client itself
-    waiting: bool = False  # for its turn or for workers, which is no stall
-    runs_tasks: bool = False  # so the workers' own CPU time is progress too
+    moved_at: float  # as `progress.Progress` has it
     guards_scheduler: bool = True
 
 
@@ -81,8 +79,8 @@ def _first_cause(failed: list[Watched], seen: Observation) -> DtrainError | None
         return explain.killed_by_nanny(worker.name, killed_at, seen.moment)
     if seen.now - worker.failed_at < grace(worker):
         return None
-    job = worker.sample.job if worker.sample else None
-    moment = seen.moment.in_round(worker.failure.round, job.pulse.round if job else None)
+    rank = worker.sample.rank if worker.sample else None
+    moment = seen.moment.in_round(worker.failure.round, rank.pulse.round if rank else None)
     return explain.failure(worker.name, worker.failure, worker.info, worker.sample, moment)
 
 
@@ -90,26 +88,26 @@ def _stall(seen: Observation, limit: float) -> DtrainError | None:
     """Name a culprit if there is one. Its peers are idle too, but only because they wait for it."""
     if silent := [w.name for w in seen.workers if seen.now - w.heard_at > limit]:
         return explain.stalled(silent, "has sent nothing, so it is frozen or cut off", limit, seen.moment)
-    samples = {w.name: w.sample for w in seen.workers if w.sample}
-    jobs = {name: sample.job for name, sample in samples.items() if sample.job}
-    idle = {name: job for name, job in jobs.items() if job.idle_seconds > limit}
-    if frozen := [name for name, job in idle.items() if job.unresponsive]:
+    ranks = {w.name: w.sample.rank for w in seen.workers if w.sample and w.sample.rank}
+    idle = {name: rank for name, rank in ranks.items() if rank.idle_seconds > limit}
+    if frozen := [name for name, rank in idle.items() if rank.unresponsive]:
         return explain.stalled(frozen, "has a rank that is frozen", limit, seen.moment)
     stuck = {
-        name: job.pulse
-        for name, job in jobs.items()
-        if job.pulse.user_seconds > limit * (1 if name in idle else _BUSY_CALLBACK_FACTOR)
+        name: rank.pulse
+        for name, rank in ranks.items()
+        if rank.pulse.user_seconds > limit * (1 if name in idle else _BUSY_CALLBACK_FACTOR)
     }
     for pulse in stuck.values():
         moment = seen.moment.in_round(pulse.round)
         return explain.stalled(list(stuck), f"is stuck in {pulse.user_code}", limit, moment)
     # A link that was working gets nearly the whole limit to come back; one that never opened is a firewall.
-    for name, job in jobs.items() if all(seen.now - w.heard_at < 1 for w in seen.workers) else ():
-        if (peer := job.unanswered) and job.idle_seconds > min(limit - 1, limit if peer.was_open else _CONNECT_SECONDS):
+    for name, rank in ranks.items() if all(seen.now - w.heard_at < 1 for w in seen.workers) else ():
+        if (peer := rank.unanswered) and rank.idle_seconds > min(
+            limit - 1, limit if peer.was_open else _CONNECT_SECONDS
+        ):
             hosts = {w.name: w.info.host for w in seen.workers if w.info}
-            return explain.blocked(name, peer, hosts, seen.moment.in_round(job.pulse.round))
-    quiet = [seen.now - seen.moved_at, *(job.idle_seconds for job in jobs.values())]
-    quiet += [sample.idle_seconds for sample in samples.values() if seen.runs_tasks]
-    if not seen.waiting and min(quiet) > limit + _GENERAL_STALL_GRACE_SECONDS:
-        return explain.nothing_moves(list(jobs), limit, seen.runs_tasks, seen.moment)
+            return explain.blocked(name, peer, hosts, seen.moment.in_round(rank.pulse.round))
+    quiet = [seen.now - seen.moved_at, *(rank.idle_seconds for rank in ranks.values())]
+    if min(quiet) > limit + _GENERAL_STALL_GRACE_SECONDS:
+        return explain.nothing_moves(list(ranks), limit, seen.moment)
     return None

@@ -1,4 +1,4 @@
-"""The rank process: runs its worker's jobs, one at a time, until it is killed."""
+"""The rank process: runs its worker's calls, one at a time, until it is killed."""
 
 import faulthandler
 import gc
@@ -14,7 +14,7 @@ from pathlib import Path
 from dtrain.core.wire import pack, unpack
 from dtrain.net.messages import Order, Reply, Tidy
 from dtrain.rank.failure import failure
-from dtrain.rank.pipe import Channel
+from dtrain.rank.pipe import Pipe
 from dtrain.system.orphans import die_with_parent
 
 
@@ -24,7 +24,7 @@ def main(cache_folder: Path, worker_pid: int, messages: int, descriptors: int) -
     die_with_parent()  # even if frozen, or deep in native code
     with suppress(OSError):  # if the host runs out of memory, the kernel should take this process
         Path("/proc/self/oom_score_adj").write_text("1000")
-    channel = Channel(socket.socket(fileno=messages), worker_pid)
+    pipe = Pipe(socket.socket(fileno=messages), worker_pid)
     files = socket.socket(fileno=descriptors)
 
     import xgboost
@@ -32,32 +32,32 @@ def main(cache_folder: Path, worker_pid: int, messages: int, descriptors: int) -
     from dtrain.rank import boost, matrix, score  # noqa: F401
     from dtrain.rank.state import Rank
 
-    rank = Rank(channel, cache_folder)
+    rank = Rank(pipe, cache_folder)
     usual_config = xgboost.get_config()
     gc.freeze()
     gc.enable()
-    channel.send(Reply(0, None))
+    pipe.send(Reply(0, None))
     while True:
-        order: Order | Tidy = unpack(channel.receive())
+        order: Order | Tidy = unpack(pipe.receive())
         if isinstance(order, Tidy):
             xgboost.set_config(**usual_config)
-            channel.send(Reply(0, rank.tidy(order.live)))
+            pipe.send(Reply(0, rank.tidy(order.live)))
             continue
         rank.descriptors = {key: socket.recv_fds(files, 1, 1)[1][0] for key in order.shards}
         try:
-            with channel.working():
+            with pipe.working():
                 importlib.invalidate_caches()  # the job may name a module that has just been uploaded
-                name, args = unpack(channel.receive())
+                name, args = unpack(pipe.receive())
                 result = pack(pkgutil.resolve_name(name)(rank, *args))
         except BaseException as error:
             # Tell first, and hold the communicator open, so that no peer's error can arrive sooner.
-            channel.send(failure(error, channel.round))
+            pipe.send(failure(error, pipe.round))
             signal.pause()
             raise
         for descriptor in rank.descriptors.values():
             os.close(descriptor)
         sys.stdout.flush()
-        channel.send(Reply(0, result))
+        pipe.send(Reply(0, result))
         del args, result
 
 

@@ -1,4 +1,4 @@
-"""The job that trains, and the tracker that rank 0 hosts for it."""
+"""The call that trains, and the tracker that rank 0 hosts for it."""
 
 from __future__ import annotations
 
@@ -20,36 +20,16 @@ from xgboost.callback import EarlyStopping, TrainingCallback
 from dtrain.core.batch import Array
 from dtrain.core.checkpoint import History, Progress
 from dtrain.core.model import probabilities
+from dtrain.core.spec import FitSpec
 from dtrain.core.wire import unpack
 from dtrain.net.messages import Failure
 from dtrain.rank import metrics
 from dtrain.rank.failure import failure
+from dtrain.rank.pipe import Pipe
 from dtrain.rank.state import Rank, View
 from dtrain.system import gpu
 
 _CHECKPOINT_SHARE = 0.005  # of the time spent boosting
-
-
-@dataclass(frozen=True)
-class Boosting:
-    """What every rank does alike."""
-
-    params: Mapping[str, Any]
-    rounds: int
-    train: str  # the keys of cached matrices
-    evals: Sequence[str]
-    metrics: Sequence[str | Callable[..., Any]] = ()  # in the user's order; the last decides early stopping
-    objective: Callable[..., Any] | None = None
-    callbacks: Sequence[TrainingCallback] = ()
-    early_stopping_rounds: int | None = None
-    feature_weights: Array | None = None
-    base: xgboost.Booster | None = None  # a model to add trees to
-    resume: Progress | None = None
-    lockstep: bool = False  # wait after each round for the client's word
-
-    @property
-    def on_gpu(self) -> bool:
-        return gpu.wanted(self.params.get("device"))
 
 
 @dataclass(frozen=True)
@@ -74,27 +54,40 @@ def start_tracker(rank: Rank, ranks: int, host: str, port: int) -> dict[str, Any
     return dict(rank.tracker.worker_args())
 
 
-def boost(rank: Rank, job: Boosting, view: View, threads: int, group: Mapping[str, Any] | None) -> Progress | None:
-    """Train with the ranks of `group`, or alone. The first rank returns the result."""
-    if has_user_code := job.callbacks or job.objective or any(map(callable, job.metrics)):
+def boost(
+    rank: Rank,
+    spec: FitSpec,
+    keys: Sequence[str],
+    resume: Progress | None,
+    lockstep: bool,
+    view: View,
+    threads: int,
+    group: Mapping[str, Any] | None,
+) -> Progress | None:
+    """Train with the ranks of `group`, or alone. The first rank returns the result.
+
+    `keys` are those of the training matrix and then of the evaluation sets. With `lockstep`, each round waits for the
+    driver's word.
+    """
+    if has_user_code := spec.callbacks or spec.objective or any(map(callable, spec.metrics)):
         rank.note_user_modules()  # now as well as at the end, since a file may be replaced during the fit
-    train = rank.matrices[job.train].matrix
-    train.set_info(feature_weights=np.empty(0) if job.feature_weights is None else job.feature_weights)
+    train, *evals = (rank.matrices[key].matrix for key in keys)
+    train.set_info(feature_weights=np.empty(0) if spec.weights_by_feature is None else spec.weights_by_feature)
     own_margin = train.get_base_margin()
-    evals = [rank.matrices[key].matrix for key in job.evals]
-    params = {**job.params, "nthread": threads, "device": "cuda" if job.on_gpu else "cpu"}
-    if named := [metric for metric in job.metrics if not callable(metric)]:
+    params = {**spec.params, **spec.constraints, "nthread": threads, "device": "cuda" if spec.on_gpu else "cpu"}
+    if named := [metric for metric in spec.metrics if not callable(metric)]:
         params["eval_metric"] = named
-    start = job.resume.load_booster() if job.resume else job.base
-    corrected = False
+    base = spec.base.booster if spec.base else None
+    start, corrected = resume.load_booster() if resume else base, False
     if start is not None and isinstance(train, xgboost.QuantileDMatrix):
-        params |= {"tree_method": "hist", "max_bin": params.get("max_bin", 256)}  # not the base model's
+        params |= {"tree_method": "hist", "max_bin": spec.max_bin}  # not the base model's
         corrected = _correct_margins(rank, start, view, train, threads)
-    rounds = _Rounds(rank, job, evals, view, params, train)
+    with xgboost.config_context(verbosity=0):
+        # XGBoost settles the order of the metrics, which includes those of a model that is trained further.
+        configured = _metric_settings(xgboost.Booster(dict(params), [train], base))
     if start is not None:  # XGBoost 3.2 seeds the process's generator only for a new booster
-        xgboost.Booster(
-            {"seed": params.get("random_state", params.get("seed", 0)), "nthread": 1}, [train]
-        ).save_config()
+        xgboost.Booster({"seed": spec.seed, "nthread": 1}, [train]).save_config()
+    rounds = _Rounds(rank.pipe, spec, evals, configured, resume, lockstep)
     # Left open if anything raises: closing it would wait for peers, and break their allreduce.
     communicator = None
     if group is not None:  # `coll_cfg.worker_port` may be a function, to be called here
@@ -105,9 +98,9 @@ def boost(rank: Rank, job: Boosting, view: View, threads: int, group: Mapping[st
     booster = xgboost.train(
         dict(params),
         train,
-        job.rounds - rounds.done,
+        spec.rounds - rounds.done,
         evals=[(matrix, f"validation_{number}") for number, matrix in enumerate(evals)],
-        obj=None if job.objective is None else _objective(rank, job.objective),
+        obj=None if spec.objective is None else _objective(rank, spec.objective),
         verbose_eval=False,
         xgb_model=start,
         callbacks=[rounds],
@@ -164,7 +157,7 @@ def _objective(rank: Rank, function: Callable[..., Any]) -> Callable[[Array, xgb
         label, weight = matrix.get_label(), matrix.get_weight()
         if weight.size and not takes_weight:
             raise TypeError("The data has weights, but the custom objective takes no `sample_weight`.")
-        with rank.channel.user_code("the custom objective"):
+        with rank.pipe.user_code("the custom objective"):
             return function(label, scores, **({"sample_weight": weight} if weight.size else {}))
 
     return objective
@@ -175,26 +168,24 @@ class _Rounds(TrainingCallback):
 
     def __init__(
         self,
-        rank: Rank,
-        job: Boosting,
+        pipe: Pipe,
+        spec: FitSpec,
         evals: Sequence[xgboost.DMatrix],
-        view: View,
-        params: Mapping[str, Any],
-        train: xgboost.DMatrix,
+        configured: tuple[list[dict[str, Any]], str],
+        resume: Progress | None,
+        lockstep: bool,
     ) -> None:
         super().__init__()
-        self._channel, self._job = rank.channel, job
-        grouped = view.schema.task == "rank"  # its metrics are means over groups, which XGBoost pools rightly
+        self._pipe, self._spec, self._lockstep = pipe, spec, lockstep
+        grouped = spec.task == "rank"  # its metrics are means over groups, which XGBoost pools rightly
         self._evaluations = [metrics.Evaluation(matrix, grouped=grouped) for matrix in evals]
-        self._custom = [m for m in job.metrics if callable(m)]
-        # XGBoost settles the order of the metrics, which includes those of a model that is trained further.
-        with xgboost.config_context(verbosity=0):
-            self._metrics, self._no_default = _metric_settings(xgboost.Booster(dict(params), [train], job.base))
+        self._custom = [m for m in spec.metrics if callable(m)]
+        self._metrics, self._no_default = configured
         names = [metric["name"] for metric in self._metrics]
         self._pooled = {name: place for place, name in enumerate(names) if name in metrics.POOLED and not grouped}
-        self._stopping = [EarlyStopping(rounds=job.early_stopping_rounds)] if job.early_stopping_rounds else []
-        self.done = self._first = job.resume.rounds if job.resume else 0
-        self._history: History = job.resume.history if job.resume else {}
+        self._stopping = [EarlyStopping(rounds=spec.early_stopping_rounds)] if spec.early_stopping_rounds else []
+        self.done = self._first = resume.rounds if resume else 0
+        self._history: History = resume.history if resume else {}
         self._began = self._checkpoint_due = 0.0
         self._over = False  # the fit that is being resumed had already stopped early
 
@@ -211,13 +202,13 @@ class _Rounds(TrainingCallback):
     def before_training(self, model: Any) -> Any:
         if self._pooled:
             _set_metrics(model, [metric for metric in self._metrics if metric["name"] not in self._pooled], "1")
-        gpu.configure(model, self._job.on_gpu)
-        if "updater" in self._job.params:  # XGBoost forgets it whenever another parameter is set without it
-            model.set_param("updater", self._job.params["updater"])
+        gpu.configure(model, self._spec.on_gpu)
+        if "updater" in self._spec.params:  # XGBoost forgets it whenever another parameter is set without it
+            model.set_param("updater", self._spec.params["updater"])
         model.set_attr(best_iteration=None, best_score=None)
         # Callbacks count rounds from the model's length at the start, so show them that model.
         origin = model.num_boosted_rounds() - self._first
-        for callback in [*self._job.callbacks, *self._stopping]:
+        for callback in [*self._spec.callbacks, *self._stopping]:
             with self._running(callback):
                 model = callback.before_training(model)
             if isinstance(callback, EarlyStopping):
@@ -229,41 +220,41 @@ class _Rounds(TrainingCallback):
         return model
 
     def before_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:
-        self._channel.round = self.done
-        if self._over or not self._job.callbacks:
+        self._pipe.round = self.done
+        if self._over or not self._spec.callbacks:
             return self._over
-        return self._agree(self._ask(self._job.callbacks, "before_iteration", model))
+        return self._agree(self._ask(self._spec.callbacks, "before_iteration", model))
 
     def after_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:
-        channel, leads = self._channel, collective.get_rank() == 0
+        pipe, leads = self._pipe, collective.get_rank() == 0
         scores = {}
         for number, evaluation in enumerate(self._evaluations):
             name = f"validation_{number}"
             scores[name] = self._evaluate(model, evaluation, {m: log[-1] for m, log in evals_log.get(name, {}).items()})
             for metric, value in scores[name].items():
                 self._history.setdefault(name, {}).setdefault(metric, []).append(value)
-        stop = self._ask([*self._job.callbacks, *self._stopping], "after_iteration", model)
-        if self._job.callbacks:
+        stop = self._ask([*self._spec.callbacks, *self._stopping], "after_iteration", model)
+        if self._spec.callbacks:
             # Applying a callback's new parameter takes an allreduce, which a checkpoint must not begin alone.
             model.save_config()
         self.done += 1
-        channel.steps += 1
+        pipe.steps += 1
         if leads:
             now = time.perf_counter()
-            channel.post(RoundDone(self.done - 1, now - self._began, scores))
-            if now >= self._checkpoint_due and not stop and self.done < self._job.rounds:
-                channel.post(self.progress(model))
+            pipe.post(RoundDone(self.done - 1, now - self._began, scores))
+            if now >= self._checkpoint_due and not stop and self.done < self._spec.rounds:
+                pipe.post(self.progress(model))
                 self._checkpoint_due = now + max((time.perf_counter() - now) / _CHECKPOINT_SHARE, 0.5)
-            if self._job.lockstep:
-                channel.send()
-                stop |= unpack(channel.receive())
-        if self._job.callbacks or self._custom or self._job.lockstep:
+            if self._lockstep:
+                pipe.send()
+                stop |= unpack(pipe.receive())
+        if self._spec.callbacks or self._custom or self._lockstep:
             stop = self._agree(stop)
         self._began = time.perf_counter()
         return stop
 
     def after_training(self, model: Any) -> Any:
-        for callback in self._job.callbacks:
+        for callback in self._spec.callbacks:
             with self._running(callback):
                 model = callback.after_training(model)
         return model
@@ -274,7 +265,7 @@ class _Rounds(TrainingCallback):
         ordered = [(name, float(value)) for name, value in native.items()]
         matrix = evaluation.matrix
         if self._pooled:
-            if self._job.params.get("objective") == "multi:softmax":
+            if self._spec.params.get("objective") == "multi:softmax":
                 predicted = probabilities(model.predict(matrix, output_margin=True), multiclass=True)
             else:
                 predicted = model.predict(matrix)
@@ -282,15 +273,15 @@ class _Rounds(TrainingCallback):
                 ordered.insert(place, (name, evaluation.pooled(name, predicted)))
         scores = dict(ordered)
         if self._custom:
-            apply = evaluation.prepare_custom(model.predict(matrix, output_margin=self._job.objective is not None))
+            apply = evaluation.prepare_custom(model.predict(matrix, output_margin=self._spec.objective is not None))
             for metric in self._custom:
                 name = getattr(metric, "__name__", type(metric).__name__)
-                with self._channel.user_code(f"the metric {name}"):
+                with self._pipe.user_code(f"the metric {name}"):
                     scores[name] = apply(metric)
         return scores
 
     def _running(self, callback: TrainingCallback) -> Any:
-        return self._channel.user_code(f"the callback {type(callback).__name__}")
+        return self._pipe.user_code(f"the callback {type(callback).__name__}")
 
     def _ask(self, callbacks: Sequence[TrainingCallback], hook: str, model: xgboost.Booster) -> bool:
         stop = False
@@ -302,8 +293,8 @@ class _Rounds(TrainingCallback):
                 if (cause := failure(error, self.done)).kind != "raised":
                     raise
                 # Stopping in step, rather than being killed, keeps the matrices for the next trial.
-                self._channel.post(Raised(collective.get_rank(), cause))
-                self._channel.send()
+                self._pipe.post(Raised(collective.get_rank(), cause))
+                self._pipe.send()
                 return True
         return stop
 

@@ -1,4 +1,4 @@
-"""Jobs that turn a rank's rows into XGBoost's matrices."""
+"""Calls that turn a rank's rows into XGBoost's matrices."""
 
 from __future__ import annotations
 

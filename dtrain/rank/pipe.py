@@ -15,7 +15,7 @@ from dtrain.core.wire import LENGTH, Blob, pack
 from dtrain.net.messages import TICK_SECONDS, Event, Pulse
 
 
-class Channel:
+class Pipe:
     def __init__(self, line: socket.socket, worker_pid: int) -> None:
         self.steps = 0
         self.round: int | None = None
@@ -39,7 +39,7 @@ class Channel:
                 self._write(pack(message))
 
     def post(self, event: object) -> None:
-        """Queue an event for the client. Fast rounds travel together, a tick's worth at a time."""
+        """Queue an event for the driver. Fast rounds travel together, a tick's worth at a time."""
         self._events.append(event)
 
     @contextmanager

@@ -1,8 +1,7 @@
-"""Jobs that predict. They read raw values, never a binned matrix, which is wrong outside its range."""
+"""Calls that predict. They read raw values, never a binned matrix, which is wrong outside its range."""
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -13,11 +12,13 @@ from dtrain.core.folds import Fold
 from dtrain.core.model import Model
 from dtrain.core.output import Output, Scores
 from dtrain.core.slots import Slot
+from dtrain.core.wire import Blob, unpack
 from dtrain.rank.state import Rank, held_rows
 from dtrain.system import gpu
 
 
-def load(rank: Rank, model: Model, threads: int, on_gpu: bool) -> None:
+def load(rank: Rank, packed: Blob, threads: int, on_gpu: bool) -> None:
+    model: Model = unpack(packed)
     model.booster.set_param({"nthread": threads})
     gpu.configure(model.booster, on_gpu)
     rank.model = replace(model, on_gpu=on_gpu)
@@ -28,17 +29,19 @@ def score(rank: Rank, batch: Batch, outputs: Sequence[Output]) -> list[Scores]:
     return rank.model.scores(batch, outputs)
 
 
-def score_slots(rank: Rank, slots: Sequence[Slot], output: Output, fold: Fold | None) -> list[tuple[Rows, Scores]]:
-    """The scores of each slot's rows in `fold`, with those rows' places in the dataset."""
-    return [_score_slot(rank, slot, output, fold) for slot in slots]
-
-
-def _score_slot(rank: Rank, slot: Slot, output: Output, fold: Fold | None) -> tuple[Rows, Scores]:
+def score_stored(
+    rank: Rank, pieces: Sequence[tuple[Slot, range]], output: Output, fold: Fold | None
+) -> list[tuple[Rows, Scores]]:
+    """Score a range of each slot's rows, or those of them in `fold`. Returns their places in the dataset too."""
     assert rank.model is not None
-    batch = rank.read(slot)
-    rows = None if slot.bucket is None else np.asarray(batch.roles["row"], np.int64)
-    if fold is not None:
-        held = held_rows(batch, slot.start, fold, rank.model.schema)
-        batch, rows = batch[held], held if rows is None else rows[held]
-    scores = score(rank, batch, [output])[0] if batch.rows else Scores(rank.model.blank(output), Counter())
-    return slice(slot.start, slot.start + slot.rows) if rows is None else slot.start + rows, scores
+    scored: list[tuple[Rows, Scores]] = []
+    for slot, span in pieces:
+        batch = rank.read(slot)
+        rows: Rows = slice(span.start, span.stop)
+        if fold is not None:
+            held = held_rows(batch, slot.start, fold, rank.model.schema)
+            rows = held[(span.start <= held) & (held < span.stop)]
+        if (part := batch[rows]).rows:
+            places = np.arange(slot.rows) if slot.bucket is None else np.asarray(batch.roles["row"], np.int64)
+            scored.append((slot.start + places[rows], score(rank, part, [output])[0]))
+    return scored

@@ -1,4 +1,4 @@
-"""What a rank keeps between jobs, and how it reads its shards."""
+"""What a rank keeps between calls, and how it reads its shards."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from dtrain.core.folds import Fold
 from dtrain.core.schema import Schema
 from dtrain.core.slots import Slot
 from dtrain.core.wire import read_blob, unpack
-from dtrain.rank.pipe import Channel
+from dtrain.rank.pipe import Pipe
 from dtrain.system import freshness, scratch
 
 if TYPE_CHECKING:
@@ -70,8 +70,8 @@ class Cached:
 
 
 class Rank:
-    def __init__(self, channel: Channel, cache_folder: Path) -> None:
-        self.channel = channel
+    def __init__(self, pipe: Pipe, cache_folder: Path) -> None:
+        self.pipe = pipe
         self._cache_folder = cache_folder
         self.descriptors: dict[str, int] = {}
         self.matrices: dict[str, Cached] = {}
@@ -101,7 +101,7 @@ class Rank:
         return str(self._cache_folder / key)
 
     def read(self, slot: Slot) -> Batch:
-        self.channel.steps += 1
+        self.pipe.steps += 1
         batch: Batch = unpack(read_blob(self.descriptors[slot.shard], slot.offset, slot.size))
         return batch
 

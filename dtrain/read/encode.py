@@ -20,8 +20,8 @@ from dtrain.read.columns import Dates, as_integer_categories, convert, missing_r
 _ROLE_NAMES = {"margin": "base margin", "lower": "lower bound", "upper": "upper bound"}
 
 
-class Source(Protocol):
-    """Rows that can be read, from the start, any number of times."""
+class Stream(Protocol):
+    """Rows that this process can read, from the start, any number of times."""
 
     shape: tuple[int, int] | None  # if it is known before reading
     progress: float | None  # the share read so far

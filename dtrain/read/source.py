@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import dask
 
 from dtrain.read.collections import Partitions, open_collections
-from dtrain.read.encode import Source
+from dtrain.read.encode import Stream
 from dtrain.read.files import Files, FileSource
 from dtrain.read.tables import Tables
 
@@ -23,10 +23,25 @@ class WorkerFiles:
     roles: Mapping[str, Any]
 
 
-Input: TypeAlias = Source | Partitions | WorkerFiles
+OnWorkers: TypeAlias = Partitions | WorkerFiles  # rows that Dask tasks compute or read
+Source: TypeAlias = Stream | OnWorkers  # features and their roles, aligned
 
 
-def open_input(features: Any, roles: Mapping[str, Any], name: str = "X") -> Input:
+def roles_of(
+    y: Any = None,
+    sample_weight: Any = None,
+    base_margin: Any = None,
+    qid: Any = None,
+    label_lower_bound: Any = None,
+    label_upper_bound: Any = None,
+) -> dict[str, Any]:
+    """Return those of `fit`'s columns that were given, by the role that each plays in a batch."""
+    roles = {"label": y, "weight": sample_weight, "margin": base_margin, "group": qid}
+    roles |= {"lower": label_lower_bound, "upper": label_upper_bound}
+    return {role: value for role, value in roles.items() if value is not None}
+
+
+def open_source(features: Any, roles: Mapping[str, Any], name: str = "X") -> Source:
     """Check what can be checked at once. `roles` holds a column or a column's name for the label and so on."""
     roles = {role: value for role, value in roles.items() if value is not None}
     listed = features if isinstance(features, list | tuple) and features else [features]

@@ -6,9 +6,8 @@ import logging
 import time
 from collections.abc import Mapping
 
-from dtrain.report.facts import FitFacts, Memory, Round
+from dtrain.report.facts import FitFacts, Memory
 from dtrain.report.records import FitReport
-from dtrain.report.tables import describe_metrics
 
 logger = logging.getLogger("dtrain")
 
@@ -43,9 +42,10 @@ class Silent(Display):
 
 
 class Recorder:
-    def __init__(self, display: Display) -> None:
+    """Accounts for a job's time and memory in its report."""
+
+    def __init__(self) -> None:
         self.report = FitReport()
-        self.display = display
         self.phase = "queue"
         self.rss_bytes: dict[str, int] = {}
         self._began = self._phase_began = time.perf_counter()
@@ -55,21 +55,15 @@ class Recorder:
     def elapsed_seconds(self) -> float:
         return time.perf_counter() - self._began
 
-    def enter(self, phase: str, total: float | None = None) -> None:
+    def enter(self, phase: str) -> None:
         """End one phase and begin the next at the same instant, so that they add up to the whole."""
         self._account()
         self.phase = phase
-        self.display.phase(phase, total)
 
     def _account(self) -> None:
         now, phases = time.perf_counter(), self.report.phases
         phases[self.phase] = phases.get(self.phase, 0) + now - self._phase_began
         self._phase_began, self.report.seconds = now, now - self._began
-
-    def note(self, text: str) -> None:
-        if text not in self.report.notes:
-            self.report.notes.append(text)
-            self.display.note(text)
 
     def sample(self, rss_bytes: dict[str, int]) -> None:
         report, self.rss_bytes = self.report, rss_bytes
@@ -81,10 +75,6 @@ class Recorder:
         if len(report.memory) > _MOST_SAMPLES:
             del report.memory[1::2]
             self._sample_every_seconds = 2 * now / _MOST_SAMPLES
-
-    def round(self, done: Round) -> None:
-        self.report.rounds.append(done)
-        self.display.advance(done.index + 1, describe_metrics(done))
 
     def finish(self, error: BaseException | None) -> FitReport:
         self._account()

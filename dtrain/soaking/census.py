@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from dtrain.errors import ClusterUnavailable
-from dtrain.job.call import Cluster
+from dtrain.job.cluster import Cluster
 from dtrain.report.facts import Usage
 from dtrain.system import gpu
 
@@ -47,7 +47,7 @@ class Census:
 
     def _ask(self, method: Callable[..., Any], *args: Any, **options: Any) -> Any:
         try:
-            return self._cluster.on_loop(partial(method, *args, **options)).result(
+            return self._cluster.on_client_loop(partial(method, *args, **options)).result(
                 self._cluster.limits.stall_timeout + 5
             )
         except (OSError, AttributeError) as error:

@@ -14,9 +14,10 @@ from dtrain.core import prepare
 from dtrain.core.batch import Array, concat, is_sparse
 from dtrain.core.output import Output
 from dtrain.core.schema import Task
-from dtrain.core.spec import Recipe
+from dtrain.core.spec import FitSpec
 from dtrain.errors import InputError, LeakDetected
-from dtrain.job.fit import Plan, fit
+from dtrain.job.boost import Follower
+from dtrain.job.fit import fit
 from dtrain.job.predict import predict
 from dtrain.read.encode import Encoder
 from dtrain.report.recorder import Silent
@@ -51,7 +52,7 @@ class Workload:
 
     def _dtrain(self, trainer: Trainer) -> tuple[Any, Array]:
         with trainer.place_roles(self.features, self.roles, Silent()) as data:
-            fitted = fit(trainer.cluster, Plan(Recipe.of(self.task, self.params), data, [data], display=Silent()))
+            fitted = fit(trainer.cluster, FitSpec.of(self.task, self.params), data, [data], Follower(Silent()))
             scores = predict(trainer.cluster, fitted.model, Output("margin"), data)
         if fitted.report.residue:
             raise LeakDetected(f"A fit left {fitted.report.residue} on the cluster.")
@@ -74,13 +75,13 @@ class Workload:
         """The same rows as a pandas frame of numbers, which is what xgboost.dask's users have."""
         import pandas as pd
 
-        from dtrain.read.source import open_input
+        from dtrain.read.source import open_source
 
-        source: Any = open_input(self.features, self.roles)
+        source: Any = open_source(self.features, self.roles)
         if not hasattr(source, "pieces") or set(self.roles) != {"label"}:
             raise InputError("The stock engine takes only features and a label, read by this process.")
         batch = concat(list(source.pieces(encoder := Encoder())))
-        _, schema = Recipe.of(self.task, self.params).settle(encoder.profile)
+        _, schema = FitSpec.of(self.task, self.params).settle(encoder.profile)
         if is_sparse(batch.x):
             raise InputError("The stock engine takes no sparse data.")
         X = pd.DataFrame(prepare.features(batch, schema).astype(np.float64)).add_prefix("f")

@@ -1,6 +1,9 @@
 """Telling a process that is slow from one that is stuck."""
 
 import time
+from collections.abc import Container
+
+import psutil
 
 _WINDOW_SECONDS = 0.5
 _LONGEST_TICK_SECONDS = 0.5
@@ -37,3 +40,8 @@ class Activity:
             if cpu_seconds - cpu_then > self._share * (now - began) or self._runnable > 0:
                 self.worked_at = now
             self._window, self._runnable = (now, cpu_seconds), 0
+
+
+def thread_cpu_seconds(process: psutil.Process, thread_ids: Container[int]) -> float:
+    """Return the CPU time of some of a process's threads, given by their native ids."""
+    return sum(thread.user_time + thread.system_time for thread in process.threads() if thread.id in thread_ids)

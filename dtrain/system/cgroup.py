@@ -1,17 +1,22 @@
 """The memory that this process may use, under SLURM, Kubernetes or systemd too."""
 
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+
+def free_bytes() -> int:
+    """Return how much more memory this process can take."""
+    return int(min(psutil.virtual_memory().available, host_bytes() - psutil.Process().memory_info().rss))
+
 
 def host_bytes(root: str = "/") -> int:
-    """The least of the host's memory and the limit of each cgroup that contains this process.
+    """Return the least of the host's memory and the limit of each cgroup that contains this process.
 
-    Dask reads only the top cgroup, which misses a SLURM job's. This function imports what it
-    needs and names nothing outside itself, so that it can be sent to a scheduler without dtrain.
+    Dask reads only the top cgroup, which misses a SLURM job's. This function is sent to the scheduler, so it must use
+    nothing else of dtrain's.
     """
-    from contextlib import suppress
-    from pathlib import Path
-
-    import psutil
-
     limits = [psutil.virtual_memory().total]
     with suppress(OSError):
         for line in Path(root, "proc/self/cgroup").read_text().splitlines():

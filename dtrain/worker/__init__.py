@@ -1,1 +1,1 @@
-"""Runs inside a Dask worker: shards and supervision. Nothing here imports XGBoost."""
+"""Runs inside a Dask worker: shards, reservations and the supervision of ranks. Nothing here imports XGBoost."""

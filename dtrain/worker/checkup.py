@@ -24,10 +24,10 @@ class Host:
 
 
 async def describe(session: Session) -> Host:
-    worker = session.worker
+    worker = session.resources.worker
     problem = await asyncio.to_thread(scratch.unfit, worker.local_directory)
     limited = bool(worker.memory_manager.memory_limit)
-    return Host(socket.gethostname(), CPU_COUNT, session.supervisor.host_bytes, limited, problem, gpu.has_driver())
+    return Host(socket.gethostname(), CPU_COUNT, session.resources.host_bytes, limited, problem, gpu.has_driver())
 
 
 async def listen(session: Session, host: str, ports: range) -> int | None:
@@ -35,7 +35,7 @@ async def listen(session: Session, host: str, ports: range) -> int | None:
     if (port := next(filter(sockets.is_free, reversed(ports)), None) if ports else 0) is None:
         return None
     server = await asyncio.start_server(lambda _, writer: writer.close(), host, port)
-    session.closing.callback(server.close)
+    session.at_end.callback(server.close)
     return int(server.sockets[0].getsockname()[1])
 
 

@@ -5,32 +5,35 @@ from __future__ import annotations
 import asyncio
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from itertools import accumulate
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+from dask.utils import format_bytes
+
 from dtrain.core.batch import Array, Batch, concat, rebatch
-from dtrain.core.output import Output, Scores
+from dtrain.core.output import Output, ScoreTable
 from dtrain.core.profile import Profile
 from dtrain.core.schema import Schema, positions
-from dtrain.core.slots import Slot, cut, packed
-from dtrain.core.wire import Blob, pack, unpack
-from dtrain.read.encode import Encoder, Source
+from dtrain.core.slots import Slot, cut, packed, slices
+from dtrain.core.wire import Blob, pack_call, unpack
+from dtrain.read.encode import Encoder, Stream
 from dtrain.read.files import Files, FileSource
 from dtrain.read.paths import File
 from dtrain.read.tables import Tables
 from dtrain.system import gpu
+from dtrain.worker import datasets
 from dtrain.worker.session import Session
 
 
 @dataclass(frozen=True)
 class Staged:
-    shard: str
+    worker: str  # the address of the one that has the rows
     slots: list[Slot]  # counting rows from the partition's first
     profile: Profile
 
 
-def tables(roles: Sequence[str], named: Mapping[str, str], number: int, features: Any, *columns: Any) -> Source:
+def tables(roles: Sequence[str], named: Mapping[str, str], number: int, features: Any, *columns: Any) -> Stream:
     given = {**named, **dict(zip(roles, columns, strict=True))}
     return Tables(features, given, f"partition {number} of X", strict_index=True)
 
@@ -41,20 +44,20 @@ def find_files(options: Files, session: Session) -> tuple[list[tuple[File, File 
     return [(first, None), *((file, first) for file in others)], notes
 
 
-def one_file(options: Files, roles: Mapping[str, Any], pair: Blob) -> Source:
+def one_file(options: Files, roles: Mapping[str, Any], pair: Blob) -> Stream:
     file, first = unpack(pair)
     return FileSource(options, roles, [file], first=first)
 
 
 def stage(
-    open_source: Callable[..., Source], schema: Schema | None, shard: str, session: Session, *parts: Any
+    open_source: Callable[..., Stream], schema: Schema | None, shard: str, worker: str, session: Session, *parts: Any
 ) -> Staged:
     """Append a partition to this worker's shard, from which `assemble` later takes its rows."""
     encoder = Encoder(schema)
     slots = []
     for items in cut(open_source(*parts).pieces(encoder), by_group=False):
-        slots += session.from_task(_store(session, shard, items))
-    return Staged(shard, slots, encoder.profile)
+        slots += session.from_task(datasets.append(session, shard, items))
+    return Staged(worker, slots, encoder.profile)
 
 
 async def assemble(
@@ -67,7 +70,8 @@ async def assemble(
 ) -> list[Slot]:
     """Store the rows in `span` as one batch. They lie in `staged` slots, each on a peer or, for None, here."""
     blobs = [
-        await session.read(peer, slot, range(span.start - slot.start, span.stop - slot.start)) for peer, slot in staged
+        await datasets.read(session, peer, slot, range(span.start - slot.start, span.stop - slot.start))
+        for peer, slot in staged
     ]
 
     def join() -> list[tuple[Slot, Blob]]:
@@ -77,25 +81,32 @@ async def assemble(
                 parts[number] = part.with_columns(names, positions(names, part.names, "a partition"))
         return packed(concat(parts), span.start, by_group=by_group)
 
-    return await _store(session, shard, await asyncio.to_thread(join))
+    return await datasets.append(session, shard, await asyncio.to_thread(join))
 
 
-async def _store(session: Session, shard: str, items: Sequence[tuple[Slot, Blob]]) -> list[Slot]:
-    first = await session.append(shard, *(blob for _, blob in items))
-    offsets = accumulate((slot.size for slot, _ in items), initial=first)
-    return [replace(slot, shard=shard, offset=offset) for (slot, _), offset in zip(items, offsets, strict=False)]
-
-
-def predict(
-    open_source: Callable[..., Source], schema: Schema, output: Output, blank: Array, session: Session, *parts: Any
-) -> tuple[Any, tuple[int, Counter[str]]]:
-    """Score a partition in this worker's rank. Returns the result, and what the client needs to know of it."""
-    scored = [Scores(blank, Counter())]
-    for batch in rebatch(open_source(*parts).pieces(Encoder(schema))):
-        # By name, to keep XGBoost out of the worker.
-        job = pack(("dtrain.rank.score:score", (batch, [output])))
-        scored += unpack(session.from_task(session.run(job, [])))
-    scores = Scores.joined(scored)
+def score(
+    open_source: Callable[..., Stream],
+    schema: Schema,
+    output: Output,
+    blank: Array,
+    most_rows: int,
+    session: Session,
+    *parts: Any,
+) -> Any:
+    """Score a partition in this worker's rank, `most_rows` at a time. `blank` is the scores of no rows."""
+    source, encoder, unseen = open_source(*parts), Encoder(schema), Counter[str]()
+    table = ScoreTable(blank, partial(session.check_room, what="the scores of a partition"), (source.shape or (0,))[0])
+    for batch in rebatch(source.pieces(encoder)):
+        for part in slices(batch, most_rows):
+            (scores,) = unpack(session.from_task(session.run(pack_call("dtrain.rank.score:score", part, [output]), [])))
+            table.add(scores.values)
+            unseen += scores.unseen
+    if (notes := encoder.profile.reading_notes()) or unseen:
+        session.findings.append((unseen, notes))
     index = next((gpu.on_host(part.index) for part in parts[1:2] if hasattr(part, "iloc")), None)
-    result = output.present(scores.values, schema, index)
-    return result, (len(result), scores.unseen)
+    return output.present(table.values, schema, index)
+
+
+async def make_room(session: Session, size_bytes: int) -> None:
+    """Fail the job unless the worker can take this much data from the client."""
+    session.check_room(size_bytes, f"{format_bytes(size_bytes)} from the client")

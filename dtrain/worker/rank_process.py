@@ -16,7 +16,7 @@ import numpy as np
 import psutil
 
 from dtrain.core.wire import LENGTH, Blob, pack, unpack
-from dtrain.net.messages import Event, Failure, Job, Order, Pulse, Reply, Tidy
+from dtrain.net.messages import Event, Failure, Order, Pulse, RankActivity, Reply, Tidy
 from dtrain.system import freshness, gpu, scratch, sockets
 from dtrain.system.activity import Activity, Clock
 
@@ -34,9 +34,9 @@ _ENVIRONMENT = {
 }
 
 
-class Child:
+class RankProcess:
     def __init__(
-        self, threads: int, directory: str, clock: Clock, listener: Callable[["Child", Event | Failure], None]
+        self, threads: int, directory: str, clock: Clock, listener: Callable[["RankProcess", Event | Failure], None]
     ) -> None:
         self.holds: frozenset[str] = frozenset()  # the shards that its cached matrices come from
         self.settled_rss_bytes = 0  # when it first held just those
@@ -74,14 +74,14 @@ class Child:
         self._activity = Activity(0.03, clock.now())
         self._pulse, self._pulse_at = Pulse(), clock.now()
         self._last_words = ""
-        self._jobs = 0
+        self._calls = 0
         self._one_at_a_time = asyncio.Lock()
         self._reply: asyncio.Future[Any] = self._loop.create_future()  # the first says that it is ready
         self._tasks = [asyncio.create_task(self._listen()), asyncio.create_task(self._log_errors())]
 
-    async def run(self, job: Blob, shards: Mapping[str, int], room: Callable[[], int | None]) -> Blob:
-        """Run a job with these descriptors, letting the rank grow by `room()` bytes."""
-        result: Blob = await self._exchange([pack(Order(tuple(shards))), job], list(shards.values()), room)
+    async def run(self, call: Blob, shards: Mapping[str, int], room: Callable[[], int | None]) -> Blob:
+        """Make a call with these descriptors, letting the rank grow by `room()` bytes."""
+        result: Blob = await self._exchange([pack(Order(tuple(shards))), call], list(shards.values()), room)
         return result
 
     async def tidy(self, live: frozenset[str]) -> None:
@@ -95,9 +95,9 @@ class Child:
             await self._loop.sock_sendall(self._socket, blob.data)
 
     async def _exchange(self, blobs: list[Blob], descriptors: list[int], room: Callable[[], int | None]) -> Any:
-        if not self._jobs:
+        if not self._calls:
             self._activity.worked_at = self._pulse_at = self._clock.now()
-        self._jobs += 1
+        self._calls += 1
         try:
             async with self._one_at_a_time:
                 await asyncio.shield(self._reply)
@@ -111,7 +111,7 @@ class Child:
                     await self.send(blob)
                 return await asyncio.shield(self._reply)
         finally:
-            self._jobs -= 1
+            self._calls -= 1
             self.used_at = self._clock.now()
 
     def _cap(self, room_bytes: int | None) -> None:
@@ -132,32 +132,34 @@ class Child:
         except psutil.Error:
             return 0
 
-    @property
-    def busy(self) -> bool:
+    def is_working(self) -> bool:
+        """Whether it is starting, or in the middle of a call."""
         return not self._reply.done()
 
-    @property
-    def stale(self) -> bool:
-        """Whether the worker's path, environment or code has changed since the rank took them."""
-        return self._inherited != (sys.path, dict(os.environ)) or freshness.is_stale(self._user_modules)
+    def seconds_without_work(self) -> float:
+        return 0 if self._calls else self._clock.now() - self.used_at
 
-    @property
-    def stopped(self) -> bool:
+    def is_usable(self) -> bool:
+        """Whether it is neither frozen nor dying, and has the path, environment and code that its worker has now."""
+        is_stale = self._inherited != (sys.path, dict(os.environ)) or freshness.is_stale(self._user_modules)
+        return bool(self.rss_bytes()) and not is_stale and not self._is_stopped()
+
+    def _is_stopped(self) -> bool:
         with suppress(psutil.Error):
             return self._process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
         return False
 
-    def job(self) -> Job | None:
-        if not self._jobs:
+    def activity(self) -> RankActivity | None:
+        if not self._calls:
             return None
         now = self._clock.now()
         with suppress(psutil.Error), self._process.oneshot():
             runnable = self._process.status() == psutil.STATUS_RUNNING
             self._activity.note(now, sum(self._process.cpu_times()[:2]), runnable=runnable)
-        unresponsive = self.stopped or now - self._pulse_at > _SILENT_SECONDS
+        unresponsive = self._is_stopped() or now - self._pulse_at > _SILENT_SECONDS
         idle_seconds = now - self._activity.worked_at
         blocked = sockets.unanswered(self._process) if idle_seconds > 1 else None
-        return Job(idle_seconds, unresponsive, self._pulse, blocked)
+        return RankActivity(idle_seconds, unresponsive, self._pulse, blocked)
 
     def kill(self) -> None:
         """End the rank and whatever its callbacks started. Nobody is told."""

@@ -1,173 +1,97 @@
-"""dtrain's one resident in a Dask worker. It owns the shards and the rank; a session borrows them."""
+"""dtrain's one resident in a Dask worker. It opens a session for each connection, and keeps time for them all."""
 
 from __future__ import annotations
 
 import asyncio
 import logging
-from collections import deque
-from concurrent.futures import ThreadPoolExecutor
+from collections import Counter
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
-import psutil
+from distributed import Worker
+from distributed.comm import Comm
 
-from dtrain.net.messages import TICK_SECONDS, Event, Failure
-from dtrain.system import gpu, scratch
-from dtrain.system.activity import Activity, Clock
-from dtrain.system.cgroup import host_bytes
-from dtrain.worker.rank_process import Child
-from dtrain.worker.shard import Shard
-from dtrain.worker.shelf import Shelf
-
-if TYPE_CHECKING:
-    from distributed import Worker
-
-    from dtrain.worker.session import Session
+from dtrain.net.channel import Channel
+from dtrain.net.messages import TICK_SECONDS, Failure, Terms
+from dtrain.system import scratch
+from dtrain.worker.resources import Resources
+from dtrain.worker.session import Session
 
 logger = logging.getLogger(__name__)
-
-_SPARE_SECONDS = 60  # that an idle rank stays when it holds nothing
-_CACHE_SECONDS = 600  # and when it holds a matrix
-_TIDY_SECONDS = 1.0
-_PRESSURE = 0.9
-_GROWTH_BYTES = 96 << 20
 
 
 class Supervisor:
     def __init__(self, worker: Worker) -> None:
-        self.worker = worker
-        self.clock = Clock()
-        self.shards: dict[str, Shard] = {}
-        self.shelf = Shelf()
+        self.resources = Resources(worker)
         self.sessions: dict[str, Session] = {}
-        self.child: Child | None = None
-        self.holder: Session | None = None  # whose turn it is with the rank
-        self.history: deque[tuple[int, int]] = deque(maxlen=200)
-        self.activity = Activity(0.15, self.clock.now())  # an idle Dask worker uses a few percent
-        self.host_bytes = host_bytes()
-        self.gpu = next(iter(gpu.visible()), None)
-        self.in_client = worker.address.startswith("inproc://")
-        self._turn = asyncio.Lock()  # first come, first served
-        self._process = psutil.Process()
-        self._disk = ThreadPoolExecutor(1, thread_name_prefix="dtrain-disk")
-        self._watcher: asyncio.Task[None] | None = None
-        self._tidier: asyncio.Task[None] | None = None
+        self.holds = Counter[str]()  # the Dask tasks that keep this worker busy, by their session or shard
+        self._loop = asyncio.get_running_loop()
+        self._changed = asyncio.Event()
+        self._ticker: asyncio.Task[None] | None = None
 
-    def rss_bytes(self) -> int:
-        return int(self._process.memory_info().rss)
-
-    def rank_rss_bytes(self) -> int:
-        return self.child.rss_bytes() if self.child else 0
-
-    def budget_bytes(self, asked: int | None) -> int:
-        return min(asked or self.worker.memory_manager.memory_limit or self.host_bytes, self.host_bytes)
-
-    def open_shard(self, key: str) -> None:
-        self.shards[key] = Shard(self.worker.local_directory, self._disk)
-
-    def drop_shard(self, key: str) -> None:
-        if not self.shelf.holds(key) and (shard := self.shards.pop(key, None)) is not None:
-            shard.close()
-            if self.holder is not None and key in self.holder.uses:
-                self.holder.fail(Failure("lost", "the data was released while the call was using it"))
-
-    def start_rank(self) -> None:
-        if self.child is None or not self.child.alive:
-            self.child = Child(self.worker.state.nthreads, self.worker.local_directory, self.clock, self._hear)
-
-    async def take_turn(self, session: Session) -> None:
-        await self._turn.acquire()
-        self.holder = session
-        if (child := self.child) is not None and (child.stopped or not child.rss_bytes() or child.stale):
-            child.kill()
-        self.start_rank()
-
-    async def end_turn(self, *, distrust: bool) -> None:
-        """A rank that is between jobs stays, with its matrices. A busy one is killed: nothing else stops it."""
-        self.holder = None
+    async def serve(self, comm: Comm, terms: Terms) -> None:
+        """Run one session until its connection closes."""
+        resources = self.resources
+        channel = Channel(comm, resources.clock)
+        session = self.sessions[terms.id] = Session(resources, channel, terms, self.holds, self._announce_change)
+        if self._ticker is None or self._ticker.done():
+            self._ticker = asyncio.create_task(self._keep_time())
         try:
-            await (self._kill() if distrust or (self.child and self.child.busy) else self._tidy())
+            if terms.client is not None:
+                queue = tuple(filter(None, (each.queue_entry() for each in self.sessions.values())))
+                channel.post_urgent(resources.describe(session.budget_bytes, session.sample(), queue))
+            await channel.run(session.hear)
         finally:
-            self._turn.release()
-            self._disk.submit(scratch.sweep, self.worker.local_directory)
+            if self.sessions.get(terms.id) is session:  # or the job has already connected again
+                del self.sessions[terms.id]
+            with suppress(RuntimeError):  # Python is exiting and runs no more threads; the files close with it
+                session.end()
+                resources.disk.submit(scratch.sweep, resources.worker.local_directory)
 
-    async def tidy_if_free(self) -> None:
-        if not self._turn.locked() and self.child and self.child.holds - self.shards.keys():
-            async with self._turn:
-                await self._tidy()
+    def block_while_needed(self, reason: str) -> None:
+        """Return, in a Dask task's thread, once the session or shard called `reason` no longer needs this worker."""
 
-    async def _tidy(self) -> None:
-        """Have the rank free what it no longer needs, and replace it if it has grown all the same."""
-        if (child := self.child) is None or not child.alive:
-            return
-        with suppress(TimeoutError):
-            await asyncio.wait_for(child.tidy(frozenset(self.shards)), _TIDY_SECONDS)
-            usual = child.settled_rss_bytes * 1.25 if child.holds else child.fresh_rss_bytes
-            if child.rss_bytes() <= usual + _GROWTH_BYTES:
-                return
-        await self._kill()
+        async def wait() -> None:
+            self.holds[reason] += 1
+            try:
+                while self._is_needed(reason):
+                    await self._changed.wait()
+            finally:
+                self.holds.subtract([reason])
+                self.holds += Counter()  # which drops the counts of zero
 
-    async def _kill(self) -> None:
-        if (child := self.child) is not None:
-            self.child = None
-            child.kill()
-            with suppress(TimeoutError):  # a process in a hung system call dies only when that returns
-                await asyncio.wait_for(child.gone(), _TIDY_SECONDS)
+        asyncio.run_coroutine_threadsafe(wait(), self._loop).result()
 
-    def _hear(self, child: Child, message: Event | Failure) -> None:
-        if self.holder is None or child is not self.child:
-            child.kill()
-        elif isinstance(message, Event):
-            self.holder.post(self.holder.sample(), message)
-        else:
-            self.holder.fail(message)
+    def _is_needed(self, reason: str) -> bool:
+        return self.sessions[reason].is_open if reason in self.sessions else self.resources.store.needs_worker(reason)
 
-    def wake(self) -> None:
-        if self._watcher is None or self._watcher.done():
-            self._watcher = asyncio.create_task(self._watch())
+    def _announce_change(self) -> None:
+        self._changed.set()
+        self._changed.clear()
 
-    async def _watch(self) -> None:
-        while self.sessions or self.shards or (self.child and self.child.alive):
+    async def _keep_time(self) -> None:
+        resources = self.resources
+        while self.sessions or resources.store.keys() or resources.reservations.ranks:
             await asyncio.sleep(TICK_SECONDS)
             try:
-                self._tick()
+                resources.note_cpu_use()
+                resources.store.sweep()
+                has_jobs = any(session.terms.client for session in self.sessions.values())
+                resources.reservations.tick(short_of_memory=resources.is_short_of_memory, expects_work=has_jobs)
+                for session in list(self.sessions.values()):
+                    session.tick()
             except Exception:
                 logger.exception("dtrain's supervisor failed in one check, and goes on")
-
-    def _tick(self) -> None:
-        now = self.clock.now()
-        self.activity.note(now, sum(self._process.cpu_times()[:2]))
-        self.shelf.touch({name for session in self.sessions.values() for name in session.datasets})
-        self.shelf.expire()
-        for key in [key for key in self.shards if key not in self.worker.data]:
-            self.drop_shard(key)  # its future was cancelled, or its client has gone
-        for session in list(self.sessions.values()):
-            session.tick(now)
-        child = self.child
-        if child is None or self._turn.locked():
-            return
-        expired = now - child.used_at > (_CACHE_SECONDS if child.holds else _SPARE_SECONDS)
-        if (expired and not self.sessions) or (child.holds and self._under_pressure()):
-            child.kill()
-        elif child.holds - self.shards.keys() and (self._tidier is None or self._tidier.done()):
-            self._tidier = asyncio.create_task(self.tidy_if_free())
-
-    def _under_pressure(self) -> bool:
-        host = psutil.virtual_memory()
-        used = self.rss_bytes() + self.rank_rss_bytes()
-        return bool(used > _PRESSURE * self.budget_bytes(None) or host.available < 0.05 * host.total)
+            self._announce_change()
 
     async def close(self) -> None:
         """Dask calls this when the worker closes."""
         for session in list(self.sessions.values()):
-            session.fail(Failure("lost", "it was shut down or retired"))
-        self.shelf.entries.clear()
-        for key in list(self.shards):
-            with suppress(RuntimeError):  # Python is exiting and runs no more threads, and the file closes with it
-                self.drop_shard(key)
-        if self._watcher is not None:
-            self._watcher.cancel()
-        await self._kill()
-        with suppress(TimeoutError):  # the end of a turn still needs the thread
-            async with asyncio.timeout(_TIDY_SECONDS), self._turn:
-                self._disk.shutdown(wait=False)
+            with suppress(RuntimeError):  # as in `serve`
+                session.fail(Failure("lost", "it was shut down or retired"))
+        with suppress(RuntimeError):
+            self.resources.store.clear()
+        self._announce_change()
+        if self._ticker is not None:
+            self._ticker.cancel()
+        await self.resources.reservations.close()
+        self.resources.disk.shutdown(wait=False)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from dtrain.core.folds import Fold
 from dtrain.core.slots import cut
 from dtrain.core.wire import unpack
-from dtrain.job.place import Balance
+from dtrain.policy.balance import Balance
 from dtrain.read.encode import Encoder
 from dtrain.read.tables import Parts, Tables
 

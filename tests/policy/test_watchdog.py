@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 import dtrain
-from dtrain.net.messages import Failure, Job, Pulse, Sample, SchedulerSample
+from dtrain.net.messages import Failure, Pulse, RankActivity, Sample, SchedulerSample
 from dtrain.policy.explain import Moment
 from dtrain.policy.watchdog import Observation, Watched, judge
 
@@ -12,7 +12,7 @@ LIMITS = dtrain.Limits(stall_timeout=60, timeout="1h")
 
 def worker(name, idle=0, unresponsive=False, in_callback=0, heard_at=1000, failure=None, failed_at=1000):
     pulse = Pulse(0, 7, "the callback C" if in_callback else None, in_callback)
-    sample = Sample(1, 1, 999, Job(idle, unresponsive, pulse))
+    sample = Sample(1, 1, 999, RankActivity(idle, unresponsive, pulse))
     return Watched(name, name, heard_at, None, sample, failure and Failure(failure, "because"), failed_at)
 
 
@@ -27,7 +27,6 @@ def verdict(*workers, **changes):
     ("workers", "changes", "expected"),
     [
         ([worker("a"), worker("b", idle=900)], {}, None),
-        ([worker("a", idle=900)], {"waiting": True}, None),
         ([worker("a", idle=900)], {"moved_at": 990}, None),
         ([worker("a", in_callback=599)], {}, None),
         ([worker("a", idle=59, unresponsive=True)], {}, None),

@@ -1,0 +1,75 @@
+"""A driver's connection to dtrain's monitor in the scheduler."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from distributed.comm import Comm
+
+from dtrain.errors import ClusterUnavailable
+from dtrain.net import dial
+from dtrain.net.messages import TICK_SECONDS, SchedulerSample
+from dtrain.net.scheduler_side import install_monitor
+from dtrain.system.activity import Clock
+
+
+class Monitor:
+    def __init__(self, clock: Clock) -> None:
+        self.sample: SchedulerSample | None = None
+        self.heard_at = clock.now()
+        self.lost = False
+        self._clock = clock
+        self._comm: Comm | None = None
+        self._answers: deque[asyncio.Future[Any]] = deque()
+
+    async def run(
+        self, address: str, connection_args: Mapping[str, Any], stall_timeout: float, on_news: Callable[[], None]
+    ) -> None:
+        """Take the scheduler's samples until the connection closes."""
+        with suppress(OSError):
+            self._comm = comm = await dial.dial(address, connection_args, stall_timeout)
+            try:
+                await dial.enter(comm, address, lambda: _install(comm))
+                while True:
+                    self._hear(await comm.read())
+                    on_news()
+            finally:
+                dial.hang_up(comm)
+        self.lost = True
+        on_news()
+
+    def _hear(self, fields: dict[str, Any]) -> None:
+        self.heard_at = self._clock.now()
+        if "answer" not in fields:  # the list of workers comes only when it has changed
+            self.sample = SchedulerSample(**{"workers": self.sample.workers if self.sample else {}, **fields})
+        elif not (answer := self._answers.popleft()).cancelled():
+            answer.set_result(fields["answer"])
+
+    async def lock(self, subject: str) -> None:
+        """Wait until no other job has locked `subject`, and lock it for as long as this connection lasts."""
+        await self._ask("lock", subject)
+
+    async def still_known(self, keys: Sequence[Any]) -> list[str]:
+        """Give the scheduler a moment to forget these keys, and return those that it hasn't."""
+        return list(await self._ask("still_known", list(keys)))
+
+    async def _ask(self, question: str, subject: object) -> Any:
+        assert self._comm is not None
+        self._answers.append(answer := asyncio.get_running_loop().create_future())
+        with suppress(OSError):  # `run` reports it
+            await self._comm.write([question, subject])
+        return await answer
+
+
+async def _install(comm: Comm) -> None:
+    terms = {"name": dial.handler_name(), "ready": dial.READY, "tick_seconds": TICK_SECONDS}
+    try:
+        await dial.run(comm, "run_function", install_monitor, **terms)
+    except RuntimeError as error:
+        raise ClusterUnavailable(
+            f"The scheduler can't run dtrain's monitor: {error}\nIt must have the same Python as this client."
+        ) from None

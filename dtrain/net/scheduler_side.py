@@ -1,0 +1,100 @@
+"""The code that reaches the scheduler: dtrain's monitor there, and the functions of dtrain's Dask tasks.
+
+It travels by value, so the scheduler needs no dtrain. It may import only what Dask itself needs, and `cgroup`.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+import time
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import cloudpickle
+import distributed
+import psutil
+
+from dtrain.system import cgroup
+from dtrain.system.cgroup import host_bytes
+
+cloudpickle.register_pickle_by_value(sys.modules[__name__])
+cloudpickle.register_pickle_by_value(cgroup)
+
+EXTENSION = "dtrain"  # the name of the supervisor among a worker's extensions
+# Dask would open a span for each job's tasks, and keep it for ever. So they all share this one.
+SPAN = {"name": ("dtrain",), "ids": ("dtrain",)}
+_FORGETTING_SECONDS = 1.0
+
+
+def hold_worker(home: str | None, reason: str) -> None:
+    """A seceded Dask task that marks the worker at `home` as busy while a job or a dataset needs it."""
+    worker = distributed.get_worker()
+    distributed.secede()
+    if home in (worker.address, worker.contact_address):
+        if home and EXTENSION in worker.extensions:
+            worker.extensions[EXTENSION].block_while_needed(reason)
+    elif home:  # another worker took the task, since its own was busy or has gone
+
+        async def is_in_cluster() -> bool:
+            await asyncio.sleep(1)
+            return bool(await worker.scheduler.ncores(workers=[home]))
+
+        if asyncio.run_coroutine_threadsafe(is_in_cluster(), worker.loop.asyncio_loop).result():
+            raise distributed.Reschedule
+
+
+def run_partition(session: str, *parts: Any) -> Any:
+    """A Dask task that runs, on one partition or file, the function that a job has registered with its session."""
+    return distributed.get_worker().extensions[EXTENSION].sessions[session].run_task(*parts)
+
+
+def install_monitor(dask_scheduler: Any, name: str, ready: str, tick_seconds: float) -> None:
+    """Add the handler that sends a driver samples of the scheduler, and answers its questions."""
+    locked: set[str] = set()
+
+    async def send_samples(comm: Any) -> None:
+        process, allowed, addresses = psutil.Process(), host_bytes(), None
+        with suppress(OSError):
+            while True:
+                kills = dask_scheduler.get_events("worker-restart-memory")[-50:]
+                fields = {
+                    "rss_bytes": process.memory_info().rss,
+                    "host_bytes": allowed,
+                    "killed_for_memory": {event["worker"]: event["rss"] for _, event in kills},
+                }
+                if addresses != (addresses := set(dask_scheduler.workers)):
+                    fields["workers"] = {at: str(worker.name) for at, worker in dask_scheduler.workers.items()}
+                await comm.write(fields)
+                await asyncio.sleep(tick_seconds)
+
+    async def lock(connection: ExitStack, subject: str) -> None:
+        while subject in locked:
+            await asyncio.sleep(0.01)
+        locked.add(subject)
+        connection.callback(locked.discard, subject)
+
+    async def still_known(connection: ExitStack, keys: list[Any]) -> list[str]:
+        keys, deadline = [key if isinstance(key, str) else tuple(key) for key in keys], time.monotonic()
+        deadline += _FORGETTING_SECONDS
+        while (keys := [key for key in keys if key in dask_scheduler.tasks]) and time.monotonic() < deadline:
+            await asyncio.sleep(0.002)
+        return [str(key) for key in keys]
+
+    def forget_finished_tasks() -> None:
+        spans = getattr(dask_scheduler.extensions.get("spans"), "spans", {})
+        if (span := spans.get(SPAN["ids"][-1])) is not None:
+            span.groups -= {group for group in span.groups if group.done}
+
+    async def serve(comm: Any) -> None:
+        await comm.write(ready)
+        with ExitStack() as connection, suppress(OSError):
+            connection.callback(comm.abort)
+            connection.callback(forget_finished_tasks)
+            connection.callback(asyncio.create_task(send_samples(comm)).cancel)
+            while True:
+                question, subject = await comm.read()
+                answer: Any = lock if question == "lock" else still_known
+                await comm.write({"answer": await answer(connection, subject)})
+
+    dask_scheduler.handlers.setdefault(name, serve)  # Dask would keep each new one in a cache

@@ -1,0 +1,41 @@
+"""How dtrain lodges in a Dask worker, and what it reads of the worker's own state."""
+
+from collections.abc import Awaitable, Callable, Hashable
+from typing import Any
+
+from distributed import Worker
+from distributed.comm import Comm
+
+from dtrain.net import dial
+from dtrain.net.messages import Terms
+from dtrain.net.scheduler_side import EXTENSION
+
+
+def is_installed(worker: Worker) -> bool:
+    return EXTENSION in worker.extensions
+
+
+def install_handler(worker: Worker, supervisor: object, serve: Callable[[Comm, Terms], Awaitable[None]]) -> None:
+    """Have `serve` take each connection that asks for a session. Dask closes `supervisor` along with the worker."""
+
+    async def handle(comm: Comm, terms: dict[str, Any]) -> None:
+        dial.tolerate_silence(comm, terms["stall_timeout"])
+        await comm.write(dial.READY)
+        await serve(comm, Terms(**terms))
+
+    worker.extensions[EXTENSION] = supervisor
+    worker.handlers[dial.handler_name()] = handle
+
+
+def running_tasks(worker: Worker) -> frozenset[Hashable]:
+    """Return the keys of the tasks that occupy the worker's threads."""
+    return frozenset(task.key for task in worker.state.executing)
+
+
+def is_fetching(worker: Worker) -> bool:
+    return bool(worker.state.transfer_incoming_count)
+
+
+def managed_bytes(worker: Worker) -> int:
+    """Return the size of the results that Dask holds on the worker."""
+    return int(worker.state.nbytes)

@@ -1,0 +1,67 @@
+"""Deciding, before a matrix is built, whether a fit goes in memory, goes on disk or is refused."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+from dask.utils import format_bytes
+
+from dtrain.core.profile import Profile
+from dtrain.core.schema import Schema
+from dtrain.core.spec import OLD_XGBOOST, FitSpec
+from dtrain.net.messages import WorkerInfo
+from dtrain.policy import explain
+from dtrain.policy.balance import W
+from dtrain.policy.estimate import Estimate, Load, estimate
+
+
+def roomiest(workers: Iterable[W]) -> list[W]:
+    """Return a list of the one worker with the most room for a rank."""
+    return [max(workers, key=lambda worker: worker.info.room_bytes)]
+
+
+def refuse_early(shares: Mapping[W, float], rows: int) -> None:
+    """Raise if this many rows certainly can't fit, which can be known before or while they are sent."""
+    most_bytes = roomiest(shares)[0].info.room_bytes
+    for worker, share in shares.items():
+        if (least := estimate(Load(int(rows * share), 0, 0, 1, 0, 0, 0)).least_bytes) > most_bytes:
+            raise explain.cannot_fit(worker.info, int(rows * share), least)
+
+
+def goes_on_disk(spec: FitSpec, worker: WorkerInfo, needs: Estimate) -> bool:
+    """Whether a worker's matrix must lie on disk. Where it is a small part of the need, that would only be slow."""
+    is_tight = needs.peak_bytes >= worker.room_bytes and needs.matrix_bytes >= 0.1 * worker.room_bytes
+    return is_tight and spec.binned and not spec.on_gpu
+
+
+def estimate_for(spec: FitSpec, schema: Schema, profile: Profile, rows: int, eval_rows: int) -> Estimate:
+    features, params = len(schema.features), spec.params
+    density = min(profile.cells / (profile.rows * len(schema.columns)), 1)
+    sizes = [len(known.names) for known in schema.categories.values()]
+    bins = sum(sizes) + (features - len(sizes)) * min(spec.max_bin, max(int(profile.rows * density), 1))
+    depth, leaves = int(params.get("max_depth", 6)) or 30, int(params.get("max_leaves", 0)) or np.inf
+    # A tree seldom has more nodes than a small share of its rows, whatever its depth.
+    nodes = min(2**depth, 2 * leaves, profile.rows // 16 + 1, int(params.get("max_cached_hist_node", 1 << 16)))
+    outputs = int(params.get("num_class", profile.roles.get("label", 1)))
+    widest = max([min(spec.max_bin, profile.rows), *sizes])
+    heavy = bool(sizes) or OLD_XGBOOST
+    return estimate(Load(rows, features, density, outputs, bins, widest, int(nodes), eval_rows, spec.binned, heavy))
+
+
+def page_cells(worker: WorkerInfo, rows: int, profile: Profile) -> int:
+    """Return how many cells go in one page of an on-disk matrix.
+
+    Each page costs memory while boosting, and each cell of one while it is built.
+    """
+    return max(min(rows * profile.cells // profile.rows // 48, worker.room_bytes // 64, 1 << 27), 1)
+
+
+def advice(spec: FitSpec, needs: Estimate) -> str:
+    """Name the setting that most of a failed fit's memory went to."""
+    if needs.histogram_bytes < max(needs.matrix_bytes, 32 << 20):
+        return ""
+    return (
+        f"Trees of max_depth {spec.params.get('max_depth', 6)} on this many features can cache "
+        f"{format_bytes(needs.histogram_bytes)} of histograms. Lower max_depth, max_bin or max_cached_hist_node.\n"
+    )

@@ -1,0 +1,75 @@
+"""What all sessions on one worker share: its store, its ranks and the measurements of its process."""
+
+from __future__ import annotations
+
+import shutil
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import dask
+import psutil
+from distributed import Worker
+from distributed.comm import get_address_host
+
+from dtrain.limits import port_range
+from dtrain.net.messages import QueueEntry, Sample, WorkerInfo
+from dtrain.system import gpu
+from dtrain.system.activity import Activity, Clock
+from dtrain.system.cgroup import host_bytes
+from dtrain.worker.rank_process import RankProcess
+from dtrain.worker.reservations import Reservations
+from dtrain.worker.shard import Shard
+from dtrain.worker.store import Store
+
+SAFE_SHARE = 0.9  # of a worker's own limit; its nanny kills it at 0.95
+
+
+class Resources:
+    def __init__(self, worker: Worker) -> None:
+        self.worker, self.clock = worker, Clock()
+        self.disk = ThreadPoolExecutor(1, thread_name_prefix="dtrain-disk")
+        self.store = Store(partial(Shard, worker.local_directory, self.disk), self.clock)
+        start_rank = partial(RankProcess, worker.state.nthreads, worker.local_directory, self.clock)
+        self.reservations = Reservations(start_rank, self.store.keys, self.clock)
+        self.history: deque[tuple[int, int]] = deque(maxlen=200)
+        self.activity = Activity(0.15, self.clock.now())  # an idle Dask worker uses a few percent
+        self.host_bytes = host_bytes()
+        self.gpu = next(iter(gpu.visible()), None)
+        self.in_client = worker.address.startswith("inproc://")
+        self._process = psutil.Process()
+
+    def rss_bytes(self) -> int:
+        return int(self._process.memory_info().rss)
+
+    def budget_bytes(self, asked: int | None = None) -> int:
+        """Return the limit on the worker and its ranks together: the one asked for, or else the worker's own."""
+        return min(asked or self.worker.memory_manager.memory_limit or self.host_bytes, self.host_bytes)
+
+    def note_cpu_use(self) -> None:
+        self.activity.note(self.clock.now(), sum(self._process.cpu_times()[:2]))
+
+    def is_short_of_memory(self) -> bool:
+        host, used = psutil.virtual_memory(), self.rss_bytes() + self.reservations.rss_bytes()
+        return bool(used > SAFE_SHARE * self.budget_bytes() or host.available < 0.05 * host.total)
+
+    def describe(self, budget_bytes: int, sample: Sample, queue: tuple[QueueEntry, ...]) -> WorkerInfo:
+        worker = self.worker
+        return WorkerInfo(
+            name=str(worker.name),
+            address=worker.contact_address or worker.address,
+            host="127.0.0.1" if self.in_client else get_address_host(worker.address),
+            threads=worker.state.nthreads,
+            budget_bytes=budget_bytes,
+            used_bytes=sample.worker_rss_bytes,
+            scratch=worker.local_directory,
+            scratch_free_bytes=shutil.disk_usage(worker.local_directory).free,
+            status=worker.status.name,
+            gpu=self.gpu,
+            rank_ports=port_range("dtrain.rank-ports", dask.config.get("dtrain.rank-ports", None)),
+            queue=queue,
+            warm=bool(self.reservations.ranks),
+            in_client=self.in_client,
+            history=tuple(self.history),
+            sample=sample,
+        )
