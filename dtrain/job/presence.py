@@ -12,11 +12,11 @@ from typing import Any
 
 import dask
 import distributed
-from dask.task_spec import Task
 
 from dtrain.job.cluster import Cluster
 from dtrain.net import client_side
-from dtrain.net.scheduler_side import SPAN, hold_worker
+from dtrain.net.scheduler_side import SPAN
+from dtrain.worker.dask_tasks import hold_worker, task
 
 RESTART = "scheduler-restart"  # Dask's reason for cancelling every future
 _PRIORITY = 1000  # each needs a thread only for an instant
@@ -92,7 +92,7 @@ def in_own_span() -> AbstractContextManager[Any]:
 def _submit(cluster: Cluster, homes: dict[Any, Any], reason: str, *, may_move: bool) -> list[distributed.Future]:
     if cluster.client.status != "running":
         return []  # the driver is about to notice
-    graph = {key: Task(key, hold_worker, home, reason) for key, home in homes.items()}
+    graph = {key: task(key, hold_worker, home, reason) for key, home in homes.items()}
     places = {"workers": homes.get, "allow_other_workers": may_move} if all(homes.values()) else {}
     with in_own_span(), dask.annotate(priority=_PRIORITY, **places):
         return list(cluster.client.get(graph, list(graph), sync=False))

@@ -19,11 +19,10 @@ from dtrain.errors import DtrainError, InputError
 from dtrain.job import presence
 from dtrain.job.driver import Driver
 from dtrain.job.link import Link
-from dtrain.net.scheduler_side import run_partition
 from dtrain.read.collections import FEATURES, Partitions
 from dtrain.read.encode import Stream
 from dtrain.read.source import OnWorkers
-from dtrain.worker import partitions
+from dtrain.worker import dask_tasks, partitions
 from dtrain.worker.session import Session
 
 T = TypeVar("T")
@@ -72,7 +71,9 @@ class Tasks:
         driver, token = self._driver, uuid.uuid4().hex
         await asyncio.gather(*(link.request(Session.register_task, pack(own)) for link, own in functions.items()))
         own = [
-            Task((f"dtrain-partition-{token}", number), run_partition, driver.terms.id, *arguments)
+            dask_tasks.task(
+                (f"dtrain-partition-{token}", number), dask_tasks.run_partition, driver.terms.id, *arguments
+            )
             for number, arguments in enumerate(self._arguments)
         ]
         groups: dict[str, list[Any]] = {

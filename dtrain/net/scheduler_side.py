@@ -1,4 +1,4 @@
-"""The code that reaches the scheduler: dtrain's monitor there, and the functions of dtrain's Dask tasks.
+"""dtrain's monitor in the scheduler: it sends samples, locks names, and says which tasks are still known.
 
 It travels by value, so the scheduler needs no dtrain. It may import only what Dask itself needs, and `cgroup`.
 """
@@ -12,7 +12,6 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 import cloudpickle
-import distributed
 import psutil
 
 from dtrain.system import cgroup
@@ -21,32 +20,9 @@ from dtrain.system.cgroup import host_bytes
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
 cloudpickle.register_pickle_by_value(cgroup)
 
-EXTENSION = "dtrain"  # the name of the supervisor among a worker's extensions
 # Dask would open a span for each job's tasks, and keep it for ever. So they all share this one.
 SPAN = {"name": ("dtrain",), "ids": ("dtrain",)}
 _FORGETTING_SECONDS = 1.0
-
-
-def hold_worker(home: str | None, reason: str) -> None:
-    """A seceded Dask task that marks the worker at `home` as busy while a job or a dataset needs it."""
-    worker = distributed.get_worker()
-    distributed.secede()
-    if home in (worker.address, worker.contact_address):
-        if home and EXTENSION in worker.extensions:
-            worker.extensions[EXTENSION].block_while_needed(reason)
-    elif home:  # another worker took the task, since its own was busy or has gone
-
-        async def is_in_cluster() -> bool:
-            await asyncio.sleep(1)
-            return bool(await worker.scheduler.ncores(workers=[home]))
-
-        if asyncio.run_coroutine_threadsafe(is_in_cluster(), worker.loop.asyncio_loop).result():
-            raise distributed.Reschedule
-
-
-def run_partition(session: str, *parts: Any) -> Any:
-    """A Dask task that runs, on one partition or file, the function that a job has registered with its session."""
-    return distributed.get_worker().extensions[EXTENSION].sessions[session].run_task(*parts)
 
 
 def install_monitor(dask_scheduler: Any, name: str, ready: str, tick_seconds: float) -> None:
@@ -75,8 +51,7 @@ def install_monitor(dask_scheduler: Any, name: str, ready: str, tick_seconds: fl
         connection.callback(locked.discard, subject)
 
     async def still_known(connection: ExitStack, keys: list[Any]) -> list[str]:
-        keys, deadline = [key if isinstance(key, str) else tuple(key) for key in keys], time.monotonic()
-        deadline += _FORGETTING_SECONDS
+        keys, deadline = [tuple(key) for key in keys], time.monotonic() + _FORGETTING_SECONDS
         while (keys := [key for key in keys if key in dask_scheduler.tasks]) and time.monotonic() < deadline:
             await asyncio.sleep(0.002)
         return [str(key) for key in keys]

@@ -8,22 +8,24 @@ from distributed.comm import Comm
 
 from dtrain.net import dial
 from dtrain.net.messages import Terms
-from dtrain.net.scheduler_side import EXTENSION
+
+_EXTENSION = "dtrain"
 
 
-def is_installed(worker: Worker) -> bool:
-    return EXTENSION in worker.extensions
+def supervisor(worker: Worker) -> Any:
+    """Return dtrain's supervisor in a worker, or None if it hasn't been installed."""
+    return worker.extensions.get(_EXTENSION)
 
 
-def install_handler(worker: Worker, supervisor: object, serve: Callable[[Comm, Terms], Awaitable[None]]) -> None:
-    """Have `serve` take each connection that asks for a session. Dask closes `supervisor` along with the worker."""
+def install_handler(worker: Worker, resident: object, serve: Callable[[Comm, Terms], Awaitable[None]]) -> None:
+    """Have `serve` take each connection that asks for a session. Dask closes `resident` along with the worker."""
 
     async def handle(comm: Comm, terms: dict[str, Any]) -> None:
         dial.tolerate_silence(comm, terms["stall_timeout"])
         await comm.write(dial.READY)
         await serve(comm, Terms(**terms))
 
-    worker.extensions[EXTENSION] = supervisor
+    worker.extensions[_EXTENSION] = resident
     worker.handlers[dial.handler_name()] = handle
 
 
@@ -39,3 +41,8 @@ def is_fetching(worker: Worker) -> bool:
 def managed_bytes(worker: Worker) -> int:
     """Return the size of the results that Dask holds on the worker."""
     return int(worker.state.nbytes)
+
+
+async def is_in_cluster(worker: Worker, address: str) -> bool:
+    """Ask the worker's scheduler whether there is a worker at an address."""
+    return bool(await worker.scheduler.ncores(workers=[address]))

@@ -9,7 +9,7 @@ from dtrain.worker.supervisor import Supervisor
 
 def install(dask_worker: Worker) -> dict[str, str]:
     """Return the worker's versions. Clients of every release call this, so its name and result must not change."""
-    if not worker_side.is_installed(dask_worker):
+    if worker_side.supervisor(dask_worker) is None:
         supervisor = Supervisor(dask_worker)
         worker_side.install_handler(dask_worker, supervisor, supervisor.serve)
     return versions()
