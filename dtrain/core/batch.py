@@ -21,6 +21,7 @@ Rows: TypeAlias = slice | Array
 
 FIRST_ROWS, _MOST_ROWS, _FEWEST_ROWS = 1 << 14, 1 << 16, 64
 _MOST_CELLS = 1 << 21
+_LONG_NAME_BYTES = 128
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,11 @@ class Coded:
 
     def __getitem__(self, rows: Rows) -> Coded:
         return replace(self, codes=self.codes[rows])
+
+    @property
+    def is_long(self) -> bool:
+        """Whether its names are so long that a batch's worth of them could fill memory."""
+        return bool(self.names.nbytes > _LONG_NAME_BYTES * len(self.names) > 0)
 
     def positions_in(self, vocabulary: pa.Array) -> Array:
         """Each row's position in `vocabulary`: -1 if missing, -2 if it isn't there."""
@@ -120,19 +126,33 @@ def widen(x: Matrix, width: int) -> Matrix:
     return type(x)((x.data, x.indices, x.indptr), shape=(x.shape[0], width))
 
 
+def merged_names(first: pa.Array, later: pa.Array) -> tuple[pa.Array, Array]:
+    """Append the later names that are new, and return where each later name now is. Only `later` is hashed."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    places = np.full(len(later) + 1, -1, np.int32)
+    places[pc.index_in(first, value_set=later).fill_null(-1).to_numpy()] = np.arange(len(first))
+    new = np.flatnonzero(places[:-1] < 0)
+    places[new] = len(first) + np.arange(len(new))
+    return pa.concat_arrays([first, later.take(new)]) if len(new) else first, places[:-1]
+
+
 def join(parts: Sequence[Column]) -> Column:
     coded = [part for part in parts if isinstance(part, Coded)]
     if len(parts) == 1:
         return parts[0]
     if not coded:
         return np.concatenate([np.asarray(part) for part in parts])
-    import pyarrow as pa
-
-    names = pa.concat_arrays([part.names for part in coded]).unique()
-    # A piece in which a text column is wholly missing can't know that it is text.
-    codes = [
-        part.positions_in(names) if isinstance(part, Coded) else np.full(len(part), -1, np.int32) for part in parts
-    ]
+    names, codes = coded[0].names, []
+    for part in parts:
+        if not isinstance(part, Coded):  # a piece in which a text column is wholly missing can't know that it is text
+            codes.append(np.full(len(part), -1, np.int32))
+        elif part.names is names:
+            codes.append(part.codes)
+        else:
+            names, places = merged_names(names, part.names)
+            codes.append(np.append(places, np.int32(-1))[part.codes])
     return replace(coded[0], codes=np.concatenate(codes), names=names)
 
 
@@ -188,6 +208,11 @@ def rebatch(pieces: Iterable[Batch]) -> Iterator[Batch]:
             continue
         held.append(piece)
         waiting += piece.rows
+        # Pieces may each repeat the same long names. Joining those of one batch early doesn't change the batch.
+        start, size = waiting - sum(part.rows for part in held[-2:]), batch_rows(done, held[0].x)
+        one_batch = waiting <= size or size <= start < waiting < _with_shortest_tail(size)
+        if one_batch and any(isinstance(column, Coded) and column.is_long for column in piece.special.values()):
+            held[-2:] = [concat(held[-2:])]
         while held and waiting >= _with_shortest_tail(size := batch_rows(done, held[0].x)):
             parts, need = [], size
             while need:

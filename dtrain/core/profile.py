@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from dtrain.core.batch import Array, Batch, Coded, is_sparse, unique
+from dtrain.core.batch import Array, Batch, Coded, is_sparse, merged_names, unique
 from dtrain.core.habits import FileHabits
 from dtrain.core.schema import Categories, Schema, Task, positional_names, positions
 from dtrain.core.tally import describe_tally
@@ -20,7 +20,9 @@ from dtrain.errors import InputError, listing
 MAX_COLUMNS = 20_000
 MAX_SPARSE_COLUMNS = 2_000_000
 MAX_CATEGORIES = 100_000
+MAX_CATEGORY_BYTES = 16 << 20  # the names of all columns' categories together
 MAX_CLASSES = 1_000
+MAX_CLASS_BYTES = 1 << 20
 FEW_GROUPS = 5_000
 _ID_SHARE, _ID_FEWEST_ROWS = 0.9, 50
 
@@ -36,7 +38,7 @@ class Vocabulary:
     def __add__(self, other: Vocabulary) -> Vocabulary:
         same = self.names.equals(other.names)
         return Vocabulary(
-            self.names if same else pa.concat_arrays([self.names, other.names]).unique(),
+            self.names if same else merged_names(self.names, other.names)[0],
             self.rows + other.rows,
             self.declared or other.declared,
             self.dtype if self.dtype == other.dtype else "str",
@@ -137,6 +139,7 @@ class Profile:
         self.zones |= {name: zones.union(self.zones.get(name, ())) for name, zones in other.zones.items()}
         self.blurred |= other.blurred
         self.ids |= other.ids
+        self.text = {name: words for name, words in self.text.items() if name not in self.ids}
         for name in other.text.keys() - self.ids:
             self.text[name] = self.text[name] + other.text[name] if name in self.text else other.text[name]
         if mixed := (self.numeric & self.dates) | ((self.numeric | self.dates) & self.text.keys()):
@@ -154,12 +157,19 @@ class Profile:
 
     def _limit_categories(self) -> None:
         for name in [name for name, words in self.text.items() if len(words.names) > MAX_CATEGORIES]:
-            if not self.text.pop(name).is_id:
-                raise InputError(
-                    f"Column {name!r} has more than {MAX_CATEGORIES:,} categories, which is the limit. "
-                    "Group its rare values, or leave it out (--drop)."
-                )
-            self.ids.add(name)
+            self._leave_out_id(name, f"has more than {MAX_CATEGORIES:,} categories")
+        sizes = {name: words.names.nbytes for name, words in sorted(self.text.items())}
+        while sum(sizes.values()) > MAX_CATEGORY_BYTES:
+            del sizes[name := max(sizes, key=sizes.__getitem__)]
+            self._leave_out_id(name, f"takes the names of all categories past {MAX_CATEGORY_BYTES >> 20} MiB")
+
+    def _leave_out_id(self, name: str, excess: str) -> None:
+        """Stop collecting the values of a column that is past a limit. Refuse it unless it is an ID."""
+        if not self.text.pop(name).is_id:
+            raise InputError(
+                f"Column {name!r} {excess}, which is the limit. Group its rare values, or leave it out (--drop)."
+            )
+        self.ids.add(name)
 
     def _add_labels(self, labels: Array, where: str) -> None:
         if self.labels is not None:
@@ -167,6 +177,11 @@ class Profile:
                 raise InputError(f"The label changes between numbers and text in {where}.")
             labels = np.union1d(self.labels, labels)
         self.labels = labels[: MAX_CLASSES + 1]
+        if labels.dtype == object and sum(len(name.encode()) for name in self.labels) > MAX_CLASS_BYTES:
+            raise InputError(
+                f"The label's distinct values in {where} take more than {MAX_CLASS_BYTES >> 20} MiB, which is the "
+                "limit on the names of classes. Check that it is the right column, or shorten them."
+            )
 
     def few_groups(self) -> tuple[int, ...]:
         """Return all the query groups, sorted, or none if there are more than FEW_GROUPS."""

@@ -32,11 +32,14 @@ def convert(values: Any, what: str, *, categorical: bool = False) -> Array | Cod
     try:
         array = _arrow(values)
         if types.is_dictionary(array.type):
-            return _coded(array, declared=True)
+            return _coded(array)
         if types.is_null(array.type):
             return np.full(len(array), np.nan)
-        if categorical or _is_text(array.type):
-            return _coded(array.dictionary_encode(), declared=categorical)
+        if is_text(array.type):
+            coded = array.dictionary_encode()
+            return Coded(_codes(coded), coded.dictionary.cast(pa.string()), categorical)
+        if categorical:
+            return _coded(array.dictionary_encode())
         return _numbers_or_dates(array)
     except (pa.ArrowException, OverflowError) as error:
         raise InputError(
@@ -74,16 +77,22 @@ def _arrow(values: Any) -> pa.Array:
     return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
 
 
-def _is_text(kind: pa.DataType) -> bool:
-    # Older Parquet writers store text as bytes; bytes that aren't text fail in `_coded`.
+def is_text(kind: pa.DataType) -> bool:
+    # Older Parquet writers store text as bytes; bytes that aren't text fail when they are cast.
     return kind in (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary(), pa.binary_view())
 
 
-def _coded(array: pa.DictionaryArray, *, declared: bool) -> Coded:
+def _codes(array: pa.DictionaryArray) -> Array:
+    codes: Array = array.indices.cast(pa.int32()).fill_null(-1).to_numpy()
+    return codes
+
+
+def _coded(array: pa.DictionaryArray) -> Coded:
+    """Convert categories that the caller declared, whose names may be numbers, missing or repeated."""
     kind = array.dictionary.type
     is_number = types.is_integer(kind) or types.is_boolean(kind) or types.is_floating(kind)
     names = array.dictionary.cast(pa.string())
-    coded = Coded(array.indices.cast(pa.int32()).fill_null(-1).to_numpy(), names, declared)
+    coded = Coded(_codes(array), names, declared=True)
     usable = pc.and_(names.is_valid(), pc.invert(array.dictionary.is_null(nan_is_null=True)))
     distinct = names.filter(usable).unique()
     if len(distinct) < len(names):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,7 +12,7 @@ import xxhash
 
 from dtrain.core.batch import Array, Batch, Coded, Column, Matrix, widen
 from dtrain.core.profile import Profile, check_width, same_columns
-from dtrain.core.schema import Schema, positional_names
+from dtrain.core.schema import Categories, Schema, positional_names
 from dtrain.core.zones import Zoned
 from dtrain.errors import InputError, listing
 from dtrain.read.columns import Dates, as_integer_categories, convert, missing_rows, plain
@@ -97,8 +97,7 @@ class Encoder:
                         if column.zoned is not None:
                             zoned[position] = column.zoned
                     else:
-                        integers = name in categorical and "int" in categorical[name].dtype
-                        x[position], special[position] = np.nan, as_integer_categories(column) if integers else column
+                        x[position], special[position] = np.nan, _for_model(column, categorical.get(name))
         present = np.full(len(x), x.shape[1])
         low, high = x.min(axis=1), x.max(axis=1)
         if len(gaps := np.flatnonzero(np.isnan(low))):
@@ -139,6 +138,19 @@ class Encoder:
         batch = Batch(None, single, {}, _roles(roles, origin))
         self.profile.add(Profile.of(batch, None, self.profile), origin.name)
         return batch
+
+
+def _for_model(column: Coded, known: Categories | None) -> Coded:
+    """Spell categories as the model does. Of long names that it doesn't know, one is kept to stand for all."""
+    if known is None:
+        return column
+    if "int" in known.dtype:
+        return as_integer_categories(column)
+    if not column.is_long:
+        return column
+    unknown = replace(column, codes=np.arange(len(column.names))).positions_in(known.array) < 0
+    kept, places = np.unique(np.where(unknown, unknown.argmax(), np.arange(len(unknown))), return_inverse=True)
+    return replace(column, codes=np.append(places, -1).astype(np.int32)[column.codes], names=column.names.take(kept))
 
 
 def _not_finite(where: str, column: str, value: object) -> InputError:
