@@ -19,6 +19,7 @@ from dtrain.errors import InputError, listing
 from dtrain.read.folders import FolderColumn, folder_columns, folder_values
 from dtrain.read.stamp import Stamp
 
+LONGEST_ROW_BYTES = 1 << 21  # of a delimited file; a row of over half of this may be refused
 _DATA_SUFFIXES = {".csv", ".tsv", ".tab", ".parquet", ".parq", ".pq", ".libsvm", ".svm", ".part"}
 _ARROW_CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
 _READ_ERRORS = (OSError, EOFError, UnicodeError, pa.ArrowException, lzma.LZMAError, zlib.error, zipfile.BadZipFile)
@@ -66,6 +67,12 @@ class File:
                     "as in --encoding cp1252 or --encoding utf-16."
                 ) from None
             raise InputError(f"Can't read {self.name}: {error}") from None
+
+    def row_too_long(self) -> InputError:
+        return InputError(
+            f"{self.name} has a row of more than {LONGEST_ROW_BYTES >> 21} MiB, which is the limit for text files. "
+            "Shorten it, or save the file as Parquet."
+        )
 
     def _refuse_change(self, stamp: Stamp) -> None:
         if change := stamp.change():

@@ -74,6 +74,16 @@ def test_cells_that_span_lines_are_read_as_pandas_reads_them(save, encoding, quo
     assert not found.notes
 
 
+@pytest.mark.parametrize(
+    "cell",
+    ['"Roses are red,\nviolets blue,\nsugar is sweet,\nand so,\nare you"', '"two\nlines" '],
+    ids=["commas", "space"],
+)
+def test_cells_that_span_lines_but_lack_the_numbers_of_rows_are_read(save, cell):
+    path = save("text,y\n" + "".join(f"{cell},{n % 2}\n" for n in range(40)))
+    assert len(read(path, "y").x) == len(pd.read_csv(path)) == 40
+
+
 def test_prose_with_commas_and_inch_marks_is_not_taken_for_rows(save):
     path = save('y,review\ngood,"Nice\nand cheap, too"\nbad,12" is small\ngood,"Big" one\nbad,"No,\nnever"\n')
     assert len(read(path, "y").x) == len(pd.read_csv(path)) == 4

@@ -11,14 +11,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
+from more_itertools import chunked
 
 from dtrain.core.batch import Array
 from dtrain.core.tally import BLANK_LINES, SHORT_ROWS, TITLE_LINES
 from dtrain.errors import InputError
-from dtrain.read.paths import File
+from dtrain.read.paths import LONGEST_ROW_BYTES, File
 from dtrain.read.text.dialect import Dialect, row_shape, uneven
 from dtrain.read.text.numerals import cell_bytes
 from dtrain.read.text.quotes import RowShape, check_quotes
+
+_MOST_PARTS = 4
 
 
 class Delimited:
@@ -30,7 +33,6 @@ class Delimited:
         self.index_names = self.names[:1] if dialect.header and not dialect.titles[0] else []
         self.tally = Counter({TITLE_LINES: dialect.lines_above})
         self._width = max(dialect.width, len(self.names))
-        self._block_bytes = max(1 << 21, 4096 * dialect.width)
         # The rows that Arrow has set aside for their width, by number. None stands for a blank line.
         self._set_aside: deque[tuple[int, list[str] | None]] = deque()
         self._refused: tuple[int, int, str] | None = None  # such a row's number, width and text
@@ -53,11 +55,15 @@ class Delimited:
         """Yield the rows of the usual width, and then an empty block for any others to join."""
         dialect = self.dialect
         names = [str(position) for position in range(dialect.width)]
+        # Wide rows need large blocks to be read quickly. Arrow reads 32 ahead, so it is given each in parts.
+        part_bytes, parts = max(LONGEST_ROW_BYTES, 4096 * dialect.width), 1
+        while part_bytes > LONGEST_ROW_BYTES:
+            part_bytes, parts = part_bytes // 2, min(2 * parts, _MOST_PARTS)
         read = pyarrow.csv.ReadOptions(
             column_names=names,
             skip_rows=dialect.lines_to_skip,
             encoding=dialect.encoding,
-            block_size=self._block_bytes,
+            block_size=part_bytes,
             use_threads=False,  # or uneven rows come without their numbers
         )
         parse = pyarrow.csv.ParseOptions(
@@ -71,8 +77,9 @@ class Delimited:
         )
         with self._file.open() as (stream, share):
             try:
-                for block in pyarrow.csv.open_csv(stream, read, parse, as_text):
-                    yield block.columns, share()
+                for block in chunked(pyarrow.csv.open_csv(stream, read, parse, as_text), parts):
+                    block[:] = [pa.concat_batches(block)] if len(block) > 1 else block
+                    yield block[0].columns, share()
             except pa.ArrowInvalid as error:
                 if self._refused is not None:
                     row, cells, text = self._refused
@@ -80,7 +87,8 @@ class Delimited:
                         check_quotes(self._file, dialect.encoding, dialect.separator)
                     raise uneven(self._file, row, cells, dialect.width) from None
                 if "straddl" in str(error):  # a row is longer than a block
-                    check_quotes(self._file, dialect.encoding, dialect.separator, self._block_bytes // 8)
+                    check_quotes(self._file, dialect.encoding, dialect.separator, part_bytes // 8)
+                    raise self._file.row_too_long() from None
                 if dialect.sample or not any(words in str(error) for words in ("Empty CSV file", "Could not skip")):
                     raise  # those two mean a header with nothing under it
         if self._set_aside:

@@ -80,14 +80,15 @@ def sniff(file: File, encoding: str, header: bool | None, expected: Expected) ->
 
 
 def row_shape(dialect: Dialect) -> RowShape:
-    """Describe the sample's rows, leaving aside those that span lines."""
-    rows = [line.padded(dialect.width) for line in dialect.sample if line.last_line == line.lines_before + 1]
+    """Describe the sample's rows."""
+    rows = [line.padded(dialect.width) for line in dialect.sample]
     columns = [[cell for cell in column if cell] for column in zip(*rows, strict=True)]
     words = Counter((position, cell) for position, column in enumerate(columns) for cell in column)
     return RowShape(
         dialect.separator,
         range(dialect.least_width, max(dialect.width, len(dialect.titles)) + 1),
         frozenset(position for position, column in enumerate(columns) if _mostly_values(column)),
+        frozenset(position for position, column in enumerate(columns) if sum(map(is_value, column)) == len(rows)),
         frozenset(word for word, count in words.items() if count > 1),
     )
 

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dtrain.errors import InputError
-from dtrain.read.paths import File
+from dtrain.read.paths import LONGEST_ROW_BYTES, File
 from dtrain.read.text.cells import is_value
 
 _CHUNK_BYTES = 1 << 18
@@ -26,7 +26,7 @@ _LINES_THAT_PROVE_ROWS = 5
 def check_quotes(file: File, encoding: str, separator: str, longest_cell: int | None = None) -> None:
     """Refuse a quote that is open at the end of a line, unless it closes at the end of a cell."""
     ends = re.escape(separator) + r"\r\n"
-    cell = f'(?:"{_QUOTED}"|(?:"(?:[^"\\r\\n]|"")*")?[^"{ends}][^{ends}]*|)[{ends}]'
+    cell = f'(?:"{_QUOTED}" *|(?:"(?:[^"\\r\\n]|"")*")?[^"{ends}][^{ends}]*|)[{ends}]'
     line = 1
     opening = (1, "")  # the first line's number and the text of the chunk in which the open quote began
     open_length = 0  # if it isn't 0, a quote is open
@@ -36,7 +36,7 @@ def check_quotes(file: File, encoding: str, separator: str, longest_cell: int | 
             if longest_cell is not None and open_length > longest_cell:
                 raise _unclosed(file, cell, *opening)
         elif open_length or '"' in chunk:
-            if open_length and not _matches(chunk, f'{_QUOTED}"[{ends}](?s:.*)'):
+            if open_length and not _matches(chunk, f'{_QUOTED}" *[{ends}](?s:.*)'):
                 raise _unclosed(file, cell, *opening)
             text = '"' * bool(open_length) + chunk
             opening, open_length = (line, text), int(not _matches(text, f"(?:{cell})*"))
@@ -54,7 +54,8 @@ def _whole_lines(file: File, encoding: str) -> Iterator[str]:
         while data := stream.read(_CHUNK_BYTES):
             text, start = rest + decoder.decode(data).removeprefix(start), ""
             cut = max(text.rfind("\n"), text.rfind("\r", 0, -1)) + 1
-            rest = text[cut:]
+            if len(rest := text[cut:]) > 2 * LONGEST_ROW_BYTES:
+                raise file.row_too_long()
             yield text[:cut]
     yield rest.rstrip("\x1a") + "\n"
 
@@ -83,6 +84,7 @@ class RowShape:
     separator: str
     widths: range
     value_columns: frozenset[int]  # those that hold numbers, dates or the like
+    full_value_columns: frozenset[int]  # those that hold one in every row
     repeated_words: frozenset[tuple[int, str]]  # with their columns
 
     def check(self, where: str, cells: Sequence[str]) -> None:
@@ -91,6 +93,8 @@ class RowShape:
         rows = [[cell.strip() for cell in line.split(self.separator)] for line in lines]
         even = [row for row in rows if len(row) in self.widths]
         if len(rows) < 2 or len(even) < 0.9 * len(rows):
+            return
+        if self.full_value_columns and sum(map(self._has_value, even)) <= len(even) / 2:
             return
         many = len(even) >= _LINES_THAT_PROVE_ROWS and self.widths.start > 1
         if many or sum(map(self._is_familiar, even)) >= max(len(even) * 0.9, 2):
@@ -108,6 +112,9 @@ class RowShape:
         enough = pc.and_(pc.greater(breaks, 0), pc.greater_equal(separators.take(candidates), least))
         positions: list[int] = candidates.filter(enough).to_pylist()
         return positions
+
+    def _has_value(self, row: Sequence[str]) -> bool:
+        return any(is_value(cell) for position, cell in enumerate(row) if position in self.full_value_columns)
 
     def _is_familiar(self, row: Sequence[str]) -> bool:
         return any(
