@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import ast
+from bisect import bisect_right
 from collections import Counter
-from collections.abc import Collection, Generator, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dtrain.core.batch import Array
-from dtrain.read.columns import column_name
+from dtrain.read.columns import column_name, is_text
 from dtrain.read.paths import File
 
 _PIECE_CELLS, _PIECE_ROWS = 1 << 21, 1 << 16
+_PIECE_TEXT_BYTES, _SHORT_CELL_BYTES = 1 << 24, 32  # a piece may have this much text besides short cells
+_STEP_BYTES, _CAUTIOUS_ROWS = 1 << 22, 1024  # how much long text is decoded at once, and how many rows of unknown size
 
 
 class Parquet:
@@ -53,8 +59,18 @@ class Parquet:
         with self._file.open() as (stream, _):
             # Buffered reads, so that one huge row group needn't fit in memory.
             buffer_size = max(1 << 14, (1 << 24) // max(len(names), 16))
-            reader = pq.ParquetFile(stream, buffer_size=buffer_size, pre_buffer=False)
-            for piece in reader.iter_batches(rows, columns=names, use_threads=False):
+            open_reader = partial(pq.ParquetFile, stream, buffer_size=buffer_size, pre_buffer=False)
+            reader = open_reader()
+            schema = reader.schema_arrow
+            kinds = {name: schema.field(name).type for name in names}
+            text = [name for name, kind in kinds.items() if is_text(kind)]
+            lists = [name for name, kind in kinds.items() if pa.types.is_nested(kind)]
+            step = _safe_rows(open_reader(metadata=reader.metadata, read_dictionary=text), text, rows)
+            step = min(step, _CAUTIOUS_ROWS) if lists else step
+            pieces = reader.iter_batches(step, columns=names, use_threads=False)
+            if step < rows:
+                pieces = _gathered(pieces, text + lists, _piece_ends(reader.metadata, kinds.values(), rows))
+            for piece in pieces:
                 numbers = np.arange(done + 1, done + 1 + piece.num_rows)
                 done += piece.num_rows
                 yield (
@@ -67,6 +83,59 @@ class Parquet:
         if name in self._zones and pa.types.is_timestamp(column.type):
             return column.cast(pa.timestamp(column.type.unit, self._zones[name]))
         return column
+
+
+def _safe_rows(reader: Any, text: Sequence[str], most: int) -> int:
+    """Return how many rows can be decoded at once. `reader` gives the `text` columns as dictionaries."""
+    places = [place for place, column in enumerate(reader.schema) if column.path in text]
+    rows, short_bytes = most, _SHORT_CELL_BYTES * len(text)
+    longest: dict[tuple[str, int], int] = {}  # by column and KiB stored, to spare a look at each of many like groups
+    for number in range(reader.num_row_groups if text else 0):
+        group = reader.metadata.row_group(number)
+        if not group.num_rows:
+            continue
+        stored = referred = 0
+        for chunk in map(group.column, places):
+            stored += chunk.total_uncompressed_size
+            # The size stored says little of cells that refer to the cell before them, or to a dictionary.
+            if "DELTA_BYTE_ARRAY" in chunk.encodings:
+                rows = min(rows, _CAUTIOUS_ROWS)
+            elif any("DICTIONARY" in encoding for encoding in chunk.encodings):
+                if (key := (chunk.path_in_schema, chunk.total_uncompressed_size >> 10)) not in longest:
+                    first = next(reader.iter_batches(1, [number], key[:1], use_threads=False))
+                    longest[key] = pc.max(pc.binary_length(first.column(0).dictionary)).as_py() or 0
+                referred += longest[key]
+        row_bytes = stored // group.num_rows + referred
+        if (row_bytes - short_bytes) * most > _PIECE_TEXT_BYTES:
+            rows = min(rows, _STEP_BYTES // row_bytes)
+        if stored - short_bytes * group.num_rows > 4 * _PIECE_TEXT_BYTES:  # it may all lie in a few of the rows
+            rows = min(rows, _CAUTIOUS_ROWS)
+    return max(rows, 1)
+
+
+def _piece_ends(metadata: Any, kinds: Iterable[pa.DataType], rows: int) -> list[int]:
+    """Return where Arrow ends pieces of this many rows. The digests in checkpoints depend on it."""
+    ends = {*range(rows, metadata.num_rows, rows), metadata.num_rows}
+    if any(map(pa.types.is_dictionary, kinds)):  # each row group has its own
+        ends.update(accumulate(metadata.row_group(number).num_rows for number in range(metadata.num_row_groups)))
+    return sorted(ends)
+
+
+def _gathered(steps: Iterable[pa.RecordBatch], long: Sequence[str], ends: Sequence[int]) -> Iterator[pa.RecordBatch]:
+    """Join a few rows at a time into the usual pieces, or into small ones once the `long` columns have filled one."""
+    held: list[pa.RecordBatch] = []
+    done, size, most_bytes = 0, 0, _PIECE_TEXT_BYTES
+    for step in steps:
+        while len(step):
+            end = ends[bisect_right(ends, done)]
+            held.append(part := step[: end - done])
+            step, done = step[len(part) :], done + len(part)
+            size += part.select(long).nbytes - _SHORT_CELL_BYTES * len(long) * len(part)
+            if size > most_bytes:
+                most_bytes = _STEP_BYTES // 2
+            if done == end or size > most_bytes:
+                piece, held, size = pa.concat_batches(held), [], 0
+                yield piece
 
 
 def _pandas_metadata(schema: pa.Schema) -> dict[str, Any]:
