@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 
@@ -43,11 +44,23 @@ def features(batch: Batch, schema: Schema, unseen: Counter[str] | None = None) -
             x[parts_at : parts_at + len(DATE_PARTS)] = _date_parts(seconds)
             parts_at += len(DATE_PARTS)
         elif wanted == "text" and isinstance(column, Coded):
-            codes = column.positions_in(schema.categories[name].array)
+            codes = category_codes(column, name, schema)
             x[row] = np.where(codes < 0, np.nan, codes)
             if unseen is not None and (count := int(np.count_nonzero(codes == -2))):
                 unseen[name] += count
     return x.T
+
+
+def category_codes(column: Coded, name: str, schema: Schema) -> Array:
+    """Return each row's code among the model's categories: -1 if it is missing, -2 if the model lacks it."""
+    import pyarrow.compute as pc
+
+    known = schema.categories[name].array
+    codes = column.positions_in(known)
+    if name in schema.file.formats and (codes == -2).any():  # training trimmed the cells, which pandas doesn't
+        trimmed = replace(column, names=pc.utf8_trim_whitespace(column.names))
+        return np.where(codes == -2, trimmed.positions_in(known), codes)
+    return codes
 
 
 def labels(column: Column, schema: Schema) -> Array:

@@ -11,8 +11,9 @@ import numpy as np
 import xxhash
 
 from dtrain.core.batch import Array, Batch, Coded, Column, Matrix, widen
+from dtrain.core.prepare import category_codes
 from dtrain.core.profile import Profile, check_width, same_columns
-from dtrain.core.schema import Categories, Schema, positional_names
+from dtrain.core.schema import Schema, positional_names
 from dtrain.core.zones import Zoned
 from dtrain.errors import InputError, listing
 from dtrain.read.columns import Dates, as_integer_categories, convert, missing_rows, plain
@@ -97,7 +98,7 @@ class Encoder:
                         if column.zoned is not None:
                             zoned[position] = column.zoned
                     else:
-                        x[position], special[position] = np.nan, _for_model(column, categorical.get(name))
+                        x[position], special[position] = np.nan, _for_model(column, name, self.schema)
         present = np.full(len(x), x.shape[1])
         low, high = x.min(axis=1), x.max(axis=1)
         if len(gaps := np.flatnonzero(np.isnan(low))):
@@ -140,15 +141,15 @@ class Encoder:
         return batch
 
 
-def _for_model(column: Coded, known: Categories | None) -> Coded:
+def _for_model(column: Coded, name: str, schema: Schema | None) -> Coded:
     """Spell categories as the model does. Of long names that it doesn't know, one is kept to stand for all."""
-    if known is None:
+    if schema is None or name not in schema.categories:
         return column
-    if "int" in known.dtype:
+    if "int" in schema.categories[name].dtype:
         return as_integer_categories(column)
     if not column.is_long:
         return column
-    unknown = replace(column, codes=np.arange(len(column.names))).positions_in(known.array) < 0
+    unknown = category_codes(replace(column, codes=np.arange(len(column.names))), name, schema) < 0
     kept, places = np.unique(np.where(unknown, unknown.argmax(), np.arange(len(unknown))), return_inverse=True)
     return replace(column, codes=np.append(places, -1).astype(np.int32)[column.codes], names=column.names.take(kept))
 

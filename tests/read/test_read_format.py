@@ -246,3 +246,10 @@ def test_a_model_of_format_1_scores_as_it_did(name):
     assert json.loads(model.get_booster().attr("dtrain"))["format"] == 1
     for path, scores in json.loads((FORMAT_1 / "scores.json").read_text())[name].items():
         np.testing.assert_allclose(model.predict(FORMAT_1 / path), scores, 1e-6)
+
+
+@pytest.mark.parametrize("length", [1, 500])
+def test_a_model_of_padded_text_scores_the_frame_that_pandas_reads(save, length):
+    path = save("y,word\n" + "".join(f"{n % 2}, {'abc'[n % 3] * length}\n" for n in range(30)))
+    trained = read(path, "y")
+    np.testing.assert_array_equal(read(pd.read_csv(path), schema=trained.schema).x, trained.x)
