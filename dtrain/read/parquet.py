@@ -5,15 +5,17 @@ from __future__ import annotations
 import ast
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import accumulate
-from typing import Any
+from itertools import accumulate, pairwise
+from tempfile import TemporaryFile
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from more_itertools import chunked, consume, peekable
 
 from dtrain.core.batch import Array
 from dtrain.read.columns import column_name, is_text
@@ -22,6 +24,7 @@ from dtrain.read.paths import File
 _PIECE_CELLS, _PIECE_ROWS = 1 << 21, 1 << 16
 _PIECE_TEXT_BYTES, _SHORT_CELL_BYTES = 1 << 24, 32  # a piece may have this much text besides short cells
 _STEP_BYTES, _CAUTIOUS_ROWS = 1 << 22, 1024  # how much long text is decoded at once, and how many rows of unknown size
+_MOST_COLUMNS, _PAGE_BYTES = 64, 1 << 20  # Arrow holds a few pages for each column that it is decoding
 
 
 class Parquet:
@@ -52,32 +55,13 @@ class Parquet:
 
     def tables(self, wanted: Sequence[int]) -> Generator[tuple[list[pa.Array], Array, float]]:
         """Yield the wanted columns, their rows' numbers from 1, and the share of the file read."""
-        import pyarrow.parquet as pq
-
         names = [self._fields[position] for position in wanted]
-        rows, done = min(_PIECE_CELLS // max(len(names), 1), _PIECE_ROWS), 0
+        done = 0
         with self._file.open() as (stream, _):
-            # Buffered reads, so that one huge row group needn't fit in memory.
-            buffer_size = max(1 << 14, (1 << 24) // max(len(names), 16))
-            open_reader = partial(pq.ParquetFile, stream, buffer_size=buffer_size, pre_buffer=False)
-            reader = open_reader()
-            schema = reader.schema_arrow
-            kinds = {name: schema.field(name).type for name in names}
-            text = [name for name, kind in kinds.items() if is_text(kind)]
-            lists = [name for name, kind in kinds.items() if pa.types.is_nested(kind)]
-            step = _safe_rows(open_reader(metadata=reader.metadata, read_dictionary=text), text, rows)
-            step = min(step, _CAUTIOUS_ROWS) if lists else step
-            pieces = reader.iter_batches(step, columns=names, use_threads=False)
-            if step < rows:
-                pieces = _gathered(pieces, text + lists, _piece_ends(reader.metadata, kinds.values(), rows))
-            for piece in pieces:
+            for piece, total in _pieces(stream, names):
                 numbers = np.arange(done + 1, done + 1 + piece.num_rows)
                 done += piece.num_rows
-                yield (
-                    [self._in_zone(name, piece.column(name)) for name in names],
-                    numbers,
-                    done / reader.metadata.num_rows,
-                )
+                yield [self._in_zone(name, piece.column(name)) for name in names], numbers, done / total
 
     def _in_zone(self, name: str, column: pa.Array) -> pa.Array:
         if name in self._zones and pa.types.is_timestamp(column.type):
@@ -85,13 +69,36 @@ class Parquet:
         return column
 
 
-def _safe_rows(reader: Any, text: Sequence[str], most: int) -> int:
+def _pieces(stream: IO[bytes], names: Sequence[str]) -> Iterator[tuple[pa.RecordBatch, int]]:
+    """Return the named columns in pieces of bounded size, each with the number of rows in the file."""
+    import pyarrow.parquet as pq
+
+    rows = min(_PIECE_CELLS // max(len(names), 1), _PIECE_ROWS)
+    # Buffered reads, so that one huge row group needn't fit in memory.
+    buffer_size = max(1 << 14, (1 << 24) // max(len(names), 16))
+    open_reader = partial(pq.ParquetFile, stream, buffer_size=buffer_size, pre_buffer=False)
+    reader = open_reader()
+    groups = [reader.metadata.row_group(number) for number in range(reader.num_row_groups)]
+    schema = reader.schema_arrow
+    kinds = {name: schema.field(name).type for name in names}
+    text = [name for name, kind in kinds.items() if is_text(kind)]
+    lists = [name for name, kind in kinds.items() if pa.types.is_nested(kind)]
+    step = _safe_rows(open_reader(metadata=reader.metadata, read_dictionary=text), groups, text, rows)
+    step = min(step, _CAUTIOUS_ROWS) if lists else step
+    wide = len(names) > _MOST_COLUMNS and any(g.total_byte_size > _MOST_COLUMNS * _PAGE_BYTES for g in groups)
+    decode = partial(reader.iter_batches, step, use_threads=False)
+    pieces = _through_disk(decode, len(groups), names) if wide else decode(columns=names)
+    if wide or step < rows:
+        pieces = _gathered(pieces, text + lists, _piece_ends(groups, kinds.values(), rows))
+    return ((piece, reader.metadata.num_rows) for piece in pieces)
+
+
+def _safe_rows(reader: Any, groups: Sequence[Any], text: Sequence[str], most: int) -> int:
     """Return how many rows can be decoded at once. `reader` gives the `text` columns as dictionaries."""
     places = [place for place, column in enumerate(reader.schema) if column.path in text]
     rows, short_bytes = most, _SHORT_CELL_BYTES * len(text)
     longest: dict[tuple[str, int], int] = {}  # by column and KiB stored, to spare a look at each of many like groups
-    for number in range(reader.num_row_groups if text else 0):
-        group = reader.metadata.row_group(number)
+    for number, group in enumerate(groups if text else ()):
         if not group.num_rows:
             continue
         stored = referred = 0
@@ -113,12 +120,28 @@ def _safe_rows(reader: Any, text: Sequence[str], most: int) -> int:
     return max(rows, 1)
 
 
-def _piece_ends(metadata: Any, kinds: Iterable[pa.DataType], rows: int) -> list[int]:
+def _through_disk(decode: Callable[..., Any], groups: int, names: Sequence[str]) -> Iterator[pa.RecordBatch]:
+    """Decode each row group a few columns at a time into a temporary file, and read whole rows back from that."""
+    for number in range(groups):
+        with TemporaryFile() as spool:
+            bounds = [0]
+            for some in chunked(names, _MOST_COLUMNS // 4):
+                steps = peekable(decode([number], some))
+                if steps:
+                    with pa.ipc.new_stream(spool, steps.peek().schema) as writer:
+                        consume(map(writer.write_batch, steps))
+                    bounds.append(spool.tell())
+            whole = pa.PythonFile(spool, "r")
+            streams = [pa.ipc.open_stream(whole.get_stream(start, end - start)) for start, end in pairwise(bounds)]
+            for parts in zip(*streams, strict=True):
+                yield pa.record_batch(dict(pair for p in parts for pair in zip(p.column_names, p.columns, strict=True)))
+
+
+def _piece_ends(groups: Sequence[Any], kinds: Iterable[pa.DataType], rows: int) -> list[int]:
     """Return where Arrow ends pieces of this many rows. The digests in checkpoints depend on it."""
-    ends = {*range(rows, metadata.num_rows, rows), metadata.num_rows}
-    if any(map(pa.types.is_dictionary, kinds)):  # each row group has its own
-        ends.update(accumulate(metadata.row_group(number).num_rows for number in range(metadata.num_row_groups)))
-    return sorted(ends)
+    ends = list(accumulate((group.num_rows for group in groups), initial=0))
+    by_group = any(map(pa.types.is_dictionary, kinds))  # each row group has its own dictionary
+    return sorted({*range(rows, ends[-1], rows), *(ends if by_group else ends[-1:])})
 
 
 def _gathered(steps: Iterable[pa.RecordBatch], long: Sequence[str], ends: Sequence[int]) -> Iterator[pa.RecordBatch]:
@@ -134,8 +157,9 @@ def _gathered(steps: Iterable[pa.RecordBatch], long: Sequence[str], ends: Sequen
             if size > most_bytes:
                 most_bytes = _STEP_BYTES // 2
             if done == end or size > most_bytes:
-                piece, held, size = pa.concat_batches(held), [], 0
+                piece, held, size = pa.concat_batches(held) if held[1:] else part, [], 0
                 yield piece
+    yield from held  # only if the metadata counts more rows than there are
 
 
 def _pandas_metadata(schema: pa.Schema) -> dict[str, Any]:

@@ -33,6 +33,10 @@ def stream(path, encoder):
     return FileSource(Files(path), {"label": "y"}).pieces(encoder)
 
 
+def digests(path):
+    return [slot.digest for items in cut(stream(path, Encoder())) for slot, _ in items]
+
+
 def peak_bytes(pieces):
     """Cut pieces into batches, and return the most that Arrow held at any piece, and the batches' rows."""
     before, held = pa.total_allocated_bytes(), []
@@ -102,13 +106,9 @@ def test_care_over_a_few_long_cells_changes_no_digest(tmp_path, monkeypatch, cat
         {"body": body, "kind": kind.dictionary_encode() if categorical else kind, "y": rng.random(len(body))}
     )
     pq.write_table(table, path := tmp_path / "data.parquet", row_group_size=40_000)
-
-    def digests():
-        return [slot.digest for items in cut(stream(path, Encoder())) for slot, _ in items]
-
-    careful = digests()
-    monkeypatch.setattr(parquet, "_safe_rows", lambda reader, text, most: most)
-    assert careful == digests()
+    careful = digests(path)
+    monkeypatch.setattr(parquet, "_safe_rows", lambda reader, groups, text, most: most)
+    assert careful == digests(path)
 
 
 def test_a_row_past_the_limit_is_refused(save):
@@ -123,3 +123,18 @@ def test_pieces_of_wide_rows_are_bounded(save):
     path = save("y," + ",".join(f"x{n}" for n in range(4000)) + "\n" + ("1.25," * 4000 + "1\n") * 450)
     rows = [piece.rows for piece in stream(path, Encoder())]
     assert sum(rows) == 450 and max(rows) * 20_000 < 8 * MIB
+
+
+@pytest.mark.parametrize("categorical", [False, True])
+def test_wide_row_groups_are_decoded_a_few_columns_at_a_time(tmp_path, monkeypatch, categorical):
+    rng = np.random.default_rng(0)
+    kind = texts(np.arange(100_000) // 7000, 1)
+    columns = {f"x.{n}": rng.random(100_000) for n in range(100)}
+    table = pa.table({**columns, "kind": kind.dictionary_encode() if categorical else kind, "y": columns["x.0"]})
+    with pq.ParquetWriter(path := tmp_path / "data.parquet", table.schema) as writer:
+        for part in (table[:0], table[:90_000], table[90_000:]):
+            writer.write_table(part)
+    peak, careful = peak_bytes(stream(path, Encoder()))[0], digests(path)
+    monkeypatch.setattr(parquet, "_MOST_COLUMNS", 1000)
+    assert peak < peak_bytes(stream(path, Encoder()))[0] / 2
+    assert careful == digests(path)
