@@ -157,7 +157,7 @@ async def _cut_again(links: Sequence[Link], shards: _Shards, profile: Profile, s
         needed = staged[bisect_right(starts, span.start) - 1 : bisect_left(starts, span.stop)]
         where = [(None if home is link else home.address, slot) for home, slot in needed]
         slots += await assembling.add(
-            link.request(partitions.assemble, shards.on(link), span, where, profile.names, by_group)
+            link.request(partitions.assemble, shards.on(link), span, where, profile.names, profile.ids, by_group)
         )
     balance = Balance(links)  # anew, for buckets of query groups, whose sizes are only now known
     assembled = _paired(homes, slots + await assembling.finish())

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -24,6 +24,8 @@ from dtrain.read.tables import Tables
 from dtrain.system import gpu
 from dtrain.worker import datasets
 from dtrain.worker.session import Session
+
+_MOST_HELD_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -66,22 +68,34 @@ async def assemble(
     span: range,
     staged: Sequence[tuple[str | None, Slot]],
     names: tuple[str, ...] | None,
+    ids: Set[str],
     by_group: bool,
 ) -> list[Slot]:
-    """Store the rows in `span` as one batch. They lie in `staged` slots, each on a peer or, for None, here."""
-    blobs = [
-        await datasets.read(session, peer, slot, range(span.start - slot.start, span.stop - slot.start))
-        for peer, slot in staged
-    ]
+    """Store the rows in `span` as one batch. They lie in `staged` slots, each on a peer or, for None, here.
 
-    def join() -> list[tuple[Slot, Blob]]:
-        parts: list[Batch] = [unpack(blob) for blob in blobs]
-        for number, part in enumerate(parts):
-            if names and part.names and part.names != names:  # files may have their columns in different orders
-                parts[number] = part.with_columns(names, positions(names, part.names, "a partition"))
-        return packed(concat(parts), span.start, by_group=by_group)
+    The batch has the columns `names`, but none of the text of `ids`, which no fit uses.
+    """
+    parts: list[Batch] = []
 
-    return await datasets.append(session, shard, await asyncio.to_thread(join))
+    def take(blob: Blob, merges: bool) -> None:
+        part: Batch = unpack(blob)
+        if names and part.names and part.names != names:  # files may have their columns in different orders
+            part = part.with_columns(names, positions(names, part.names, "a partition"))
+        special = {
+            position: column for position, column in part.special.items() if not (names and names[position] in ids)
+        }
+        parts.append(replace(part, special=special))
+        if merges:  # each part keeps its whole blob in memory, with its own copy of the categories' names
+            parts[:] = [concat(parts)]
+
+    held_bytes = 0
+    for peer, slot in staged:
+        blob = await datasets.read(session, peer, slot, range(span.start - slot.start, span.stop - slot.start))
+        held_bytes += len(blob)
+        await asyncio.to_thread(take, blob, merges := held_bytes > _MOST_HELD_BYTES)
+        held_bytes *= not merges
+    batches = await asyncio.to_thread(lambda: packed(concat(parts), span.start, by_group=by_group))
+    return await datasets.append(session, shard, batches)
 
 
 def score(
