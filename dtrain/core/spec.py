@@ -201,7 +201,7 @@ class FitSpec:
         }
         return settings | ({} if self.objective is None else {"objective": self.objective})
 
-    def settle(self, profile: Profile) -> tuple[FitSpec, Schema]:
+    def for_data(self, profile: Profile) -> tuple[FitSpec, Schema]:
         """Complete the parameters, now that the data is known."""
         task = self.task or profile.natural_task()
         profile.check_labels(task)

@@ -8,7 +8,7 @@ from dtrain.errors import ClusterUnavailable, listing
 from dtrain.job.driver import Driver
 from dtrain.job.link import Link
 from dtrain.net.messages import LEFT
-from dtrain.policy import explain
+from dtrain.policy import wording
 from dtrain.system import gpu
 from dtrain.worker.session import Session
 
@@ -58,7 +58,7 @@ async def join_all(driver: Driver, *, paused_too: bool = False) -> list[Link]:
             if len(present()) < wanted:
                 driver.presence.occupy([None])
             if not await driver.until(lambda: len(present()) >= wanted, deadline - driver.clock.now()):
-                raise explain.too_few_workers(len(present()), wanted, patience)
+                raise wording.too_few_workers(len(present()), wanted, patience)
             links = await _connect(driver, present())
             leaving = [link for link in links if _is_leaving(link)]
             gone.update(link.address for link in leaving)
@@ -70,9 +70,9 @@ async def join_all(driver: Driver, *, paused_too: bool = False) -> list[Link]:
         leave_out(driver, link, "Dask has paused it for lack of memory" if link.is_open else "it doesn't answer")
         driver.close([link] * (link.address not in driver.links))
     if answering and not usable:
-        raise explain.all_paused([link.info for link in answering])
+        raise wording.all_paused([link.info for link in answering])
     if not usable:
-        raise explain.none_answers(links[0].name, links[0].address, len(links))
+        raise wording.none_answers(links[0].name, links[0].address, len(links))
     driver.depend_on(usable)
     return sorted(usable, key=lambda link: (len(link.info.queue), not link.info.warm, link.address))
 

@@ -16,8 +16,8 @@ from dtrain.job import threads
 from dtrain.job.build import Matrices
 from dtrain.job.driver import Driver
 from dtrain.job.link import Link
-from dtrain.policy import explain
-from dtrain.policy.explain import Moment
+from dtrain.policy import wording
+from dtrain.policy.wording import Moment
 from dtrain.rank import boost as in_rank
 from dtrain.rank.boost import Raised, RoundDone
 from dtrain.report.facts import Round, jsonable
@@ -41,7 +41,7 @@ class Follower:
     checkpoint_path: str | os.PathLike[str] | None = None
 
 
-class Rounds:
+class Boosting:
     """Runs the rounds of each attempt at one fit, going on from the latest checkpoint."""
 
     def __init__(self, follower: Follower, checkpoint: Checkpoint | None) -> None:
@@ -62,7 +62,7 @@ class Rounds:
                 driver.caller.post(self._save)
             elif isinstance(event, Raised):
                 moment = Moment("boost", event.failure.round)
-                driver.end(explain.failure(links[event.rank].name, event.failure, None, None, moment), at_once=False)
+                driver.end(wording.failure(links[event.rank].name, event.failure, None, None, moment), at_once=False)
             else:
                 self._round(driver, links[0], Round(event.index, event.seconds, event.metrics, rss_bytes))
 

@@ -25,7 +25,7 @@ from dtrain.job.driver import Driver
 from dtrain.job.link import Link
 from dtrain.job.place import onto
 from dtrain.job.placement import Placement
-from dtrain.policy import explain, memory
+from dtrain.policy import memory, wording
 from dtrain.policy.estimate import Estimate
 from dtrain.rank import matrix
 from dtrain.rank.state import Census, View
@@ -33,7 +33,7 @@ from dtrain.report.facts import WorkerShare
 
 
 @dataclass(frozen=True)
-class Rows:
+class Subset:
     """A dataset, or a fold of it."""
 
     placement: Placement
@@ -58,23 +58,23 @@ class Matrices:
         return list(self.views)
 
 
-async def build(driver: Driver, spec: FitSpec, schema: Schema, train: Rows, evals: Sequence[Rows]) -> Matrices:
+async def build(driver: Driver, spec: FitSpec, schema: Schema, train: Subset, evals: Sequence[Subset]) -> Matrices:
     links = _choose_ranks(driver, spec, train.placement)
     train, evals = await _gathered(links, train, evals)
     links.sort(key=lambda link: train.placement.first_row(link.address))
     needs = _plan_memory(driver, spec, schema, links, train, evals)
     on_disk = [link for link in links if memory.goes_on_disk(spec, link.info, needs[link])]
     for link in on_disk:
-        driver.note(explain.trains_from_disk(link.info, needs[link].peak_bytes))
+        driver.note(wording.trains_from_disk(link.info, needs[link].peak_bytes))
     await admit.reserve(driver, links, capped=not spec.on_gpu)
     await driver.enter("matrix")
     features = replace(schema, file=FileHabits()).to_json(), spec.muted_features
 
-    def key(rows: Rows) -> str:
+    def key(rows: Subset) -> str:
         binning = (spec.binned, spec.max_bin, spec.on_gpu, sorted(link.name for link in on_disk))
         return _hash((rows.placement.id, rows.fold, features, rows is train and binning))
 
-    def view(rows: Rows, link: Link) -> View:
+    def view(rows: Subset, link: Link) -> View:
         return View(rows.placement.slots.get(link.address, ()), schema, rows.fold, spec.muted_features)
 
     def begin(link: Link) -> asyncio.Future[tuple[dict[str, Counter[str]], Census]]:
@@ -82,7 +82,7 @@ async def build(driver: Driver, spec: FitSpec, schema: Schema, train: Rows, eval
         spare_bytes, keys = link.info.room_bytes // 2 - 2 * needs[link].peak_bytes, [*map(key, [train, *evals])]
         return link.run(views[link].shards, matrix.begin, keys, views[link], spare_bytes, spec.config)
 
-    def make(link: Link, name: str, rows: Rows) -> asyncio.Future[Any]:
+    def make(link: Link, name: str, rows: Subset) -> asyncio.Future[Any]:
         own, threads, profile = view(rows, link), spec.threads or link.info.threads, rows.placement.profile
         if rows is not train or not spec.binned:
             return link.run(own.shards, matrix.build_raw, name, own, profile.roles, rows is train, threads)
@@ -120,16 +120,16 @@ def _choose_ranks(driver: Driver, spec: FitSpec, train: Placement) -> list[Link]
     return links[: spec.ranks]
 
 
-async def _gathered(links: Sequence[Link], train: Rows, evals: Sequence[Rows]) -> tuple[Rows, list[Rows]]:
+async def _gathered(links: Sequence[Link], train: Subset, evals: Sequence[Subset]) -> tuple[Subset, list[Subset]]:
     """Bring all the rows to the workers that will train. An evaluation set that is `train` stays so."""
     placements = {rows.placement.id: rows.placement for rows in [train, *evals]}
     moved = {name: await onto(links, placement) for name, placement in placements.items()}
-    new = {(rows.placement.id, rows.fold): Rows(moved[rows.placement.id], rows.fold) for rows in [train, *evals]}
+    new = {(rows.placement.id, rows.fold): Subset(moved[rows.placement.id], rows.fold) for rows in [train, *evals]}
     return new[train.placement.id, train.fold], [new[rows.placement.id, rows.fold] for rows in evals]
 
 
 def _plan_memory(
-    driver: Driver, spec: FitSpec, schema: Schema, links: Sequence[Link], train: Rows, evals: Sequence[Rows]
+    driver: Driver, spec: FitSpec, schema: Schema, links: Sequence[Link], train: Subset, evals: Sequence[Subset]
 ) -> dict[Link, Estimate]:
     """Estimate each rank's memory, record it, and refuse a fit that certainly can't work."""
     needs, shares = {}, list[WorkerShare]()
@@ -142,14 +142,14 @@ def _plan_memory(
         on_gpu = (device.total_bytes, need.gpu_peak_bytes) if device else (None, None)
         shares.append(WorkerShare(link.name, link.address, *sizes, *on_gpu))
         if need.least_bytes > info.room_bytes:
-            raise explain.cannot_fit(info, train.count(link), need.least_bytes)
+            raise wording.cannot_fit(info, train.count(link), need.least_bytes)
         if device and need.gpu_least_bytes > device.total_bytes:
-            raise explain.gpu_full(info, f"can't hold the {format_bytes(need.gpu_least_bytes)} that its rows need")
+            raise wording.gpu_full(info, f"can't hold the {format_bytes(need.gpu_least_bytes)} that its rows need")
     driver.at(memory_advice=memory.advice(spec, needs[links[0]]))
     return needs
 
 
-def _check_counts(train: Rows, counts: Sequence[Census]) -> None:
+def _check_counts(train: Subset, counts: Sequence[Census]) -> None:
     if not sum(census.totals[1].sum() for census in counts):
         raise InputError("There is nothing to learn from: every training row is held out, empty or of weight zero.")
     if train.fold and sum(census.rows for census in counts) == train.placement.profile.rows:
@@ -179,7 +179,7 @@ def _hash(facts: object) -> str:
     return xxhash.xxh3_128_hexdigest(repr(facts).encode())
 
 
-def _digest(sets: Sequence[Rows], schema: Schema) -> str:
+def _digest(sets: Sequence[Subset], schema: Schema) -> str:
     """Identify a fit's rows and features. Saved checkpoints hold this, so it must stay as it is."""
     fields = ("task", "columns", "named", "categories", "coded", "dates", "left_out", "missing", "classes")
     described = {name: getattr(schema, name) for name in (*fields, "classes_dtype", "multilabel")}

@@ -33,10 +33,10 @@ from dtrain.job.link import Link
 from dtrain.job.presence import Presence
 from dtrain.net.messages import LEFT, TICK_SECONDS, Event, SchedulerSample, Terms
 from dtrain.net.monitor import Monitor
-from dtrain.policy import explain
-from dtrain.policy.explain import Moment
-from dtrain.policy.progress import Progress
+from dtrain.policy import wording
+from dtrain.policy.progress import ProgressTracker
 from dtrain.policy.watchdog import Observation, judge, scheduler_budget
+from dtrain.policy.wording import Moment
 from dtrain.report.recorder import Display, Recorder
 from dtrain.system.activity import Clock, thread_cpu_seconds
 from dtrain.worker.session import Session
@@ -99,7 +99,7 @@ class Driver:
         self._stop = asyncio.Event()
         self._serving: dict[Link, asyncio.Task[None]] = {}
         self.moment = Moment("queue")
-        self._progress = Progress(self.clock.now())
+        self._progress = ProgressTracker(self.clock.now())
         self.thread_ids = {self.caller.thread_id}  # of the threads that work for this job
         self._excuses = 0
 
@@ -179,7 +179,7 @@ class Driver:
         self._sample()
         if scheduler and scheduler_rss and not self.error:
             infos = [link.info for link in self.links.values() if link.is_open]
-            for remark in explain.growth_notes(infos, scheduler_budget(scheduler, self.cluster.limits)):
+            for remark in wording.growth_notes(infos, scheduler_budget(scheduler, self.cluster.limits)):
                 self.note(remark)
 
     # Guards
@@ -201,7 +201,7 @@ class Driver:
             self._progress.note_threads(now, lambda: thread_cpu_seconds(self._process, self.thread_ids))
             self.monitor.lost |= self.cluster.client.status != "running"
             if (reason := self.presence.cancellation()) is not None:
-                self.end(explain.cancelled(reason, self.moment))
+                self.end(wording.cancelled(reason, self.moment))
             self._sample()
             self._hear()
 

@@ -14,8 +14,8 @@ from dtrain.core.schema import Schema
 from dtrain.core.spec import FitSpec
 from dtrain.errors import DtrainError, InputError
 from dtrain.job import admit
-from dtrain.job.boost import Follower, Rounds
-from dtrain.job.build import Rows, build
+from dtrain.job.boost import Boosting, Follower
+from dtrain.job.build import Subset, build
 from dtrain.job.cluster import Cluster
 from dtrain.job.dataset import Dataset, source_changed
 from dtrain.job.driver import Driver, drive
@@ -58,7 +58,7 @@ def fit(
         if follower.checkpoint_path is not None:
             check_writable(follower.checkpoint_path)
         checkpoint = resume if resume is None or isinstance(resume, Checkpoint) else Checkpoint.load(resume)
-        job = _Fit(spec, data, evals, Rounds(follower, checkpoint))
+        job = _Fit(spec, data, evals, Boosting(follower, checkpoint))
         progress, schema = drive(cluster, job.attempt, "fit", follower.display, recorder, job.recover)
         assert progress is not None
         model = Model.trained(progress.load_booster(), schema)
@@ -67,14 +67,14 @@ def fit(
         recorder.report.best_round, recorder.report.importance = None if best is None else int(best), model.importance()
     except BaseException as error:
         recorder.finish(error)
-        vars(error)["checkpoint"] = job and job.rounds.checkpoint
+        vars(error)["checkpoint"] = job and job.boosting.checkpoint
         raise
     return Fitted(model, progress.history, recorder.finish(None))
 
 
 class _Fit:
-    def __init__(self, spec: FitSpec, data: Data, evals: Sequence[Data], rounds: Rounds) -> None:
-        self.rounds = rounds
+    def __init__(self, spec: FitSpec, data: Data, evals: Sequence[Data], boosting: Boosting) -> None:
+        self.boosting = boosting
         self._spec, self._data, self._evals = spec, data, evals
         self._digest: str | None = None  # of the rows that an earlier attempt saw
 
@@ -83,7 +83,7 @@ class _Fit:
         report = driver.recorder.report
         if driver.attempt >= self._spec.retries:
             return False
-        rounds, cause = self.rounds.checkpoint.rounds if self.rounds.checkpoint else 0, str(error).split("\n")[0]
+        rounds, cause = self.boosting.checkpoint.rounds if self.boosting.checkpoint else 0, str(error).split("\n")[0]
         report.recoveries.append(Recovery(driver.recorder.elapsed_seconds, type(error).__name__, cause, rounds))
         report.rounds = [done for done in report.rounds if done.index < rounds]
         driver.note(f"{cause} Going on from round {rounds}.")
@@ -93,7 +93,7 @@ class _Fit:
         await driver.enter("queue")
         train = await self._place(driver, self._data, None, self._spec.base.schema if self._spec.base else None)
         self._spec.check_roles(list(train.profile.roles), "the training data")
-        spec, schema = await driver.caller.call(self._spec.settle, train.profile)
+        spec, schema = await driver.caller.call(self._spec.for_data, train.profile)
         _describe(driver, spec, schema, train.profile)
         evals = []
         for number, data in enumerate(self._evals):
@@ -103,16 +103,16 @@ class _Fit:
             placement.profile.check_against(schema, f"evaluation set {number}")
             for remark in placement.profile.reading_notes():
                 driver.note(remark)
-            evals.append(Rows(placement))
-        admit.keep_only(driver, {address for rows in [Rows(train), *evals] for address in rows.placement.names})
+            evals.append(Subset(placement))
+        admit.keep_only(driver, {address for rows in [Subset(train), *evals] for address in rows.placement.names})
         training_fold, held_folds = spec.folds(train.profile, schema)
         matrices = await build(
-            driver, spec, schema, Rows(train, training_fold), evals + [Rows(train, f) for f in held_folds]
+            driver, spec, schema, Subset(train, training_fold), evals + [Subset(train, f) for f in held_folds]
         )
         if self._digest not in (None, matrices.digest):
             raise source_changed()
         self._digest = matrices.digest
-        return await self.rounds.boost(driver, spec, matrices), schema
+        return await self.boosting.boost(driver, spec, matrices), schema
 
     async def _place(
         self, driver: Driver, data: Data, links: Sequence[Link] | None, schema: Schema | None

@@ -18,8 +18,8 @@ from dtrain.job import threads
 from dtrain.job.cluster import Cluster
 from dtrain.job.link import Link
 from dtrain.net.messages import Failure, Terms
-from dtrain.policy import explain
-from dtrain.policy.explain import Moment
+from dtrain.policy import wording
+from dtrain.policy.wording import Moment
 from dtrain.system.activity import Clock
 from dtrain.worker import datasets
 
@@ -88,7 +88,7 @@ class Lease:
         replies = [keeper.keep(self._shard, self._id) for keeper in self._keepers]
         for keeper, error in zip(self._keepers, await asyncio.gather(*replies, return_exceptions=True), strict=True):
             if error is not None:
-                raise explain.failure(keeper.link.name, Failure("lost", str(error)), None, None, Moment("place"))
+                raise wording.failure(keeper.link.name, Failure("lost", str(error)), None, None, Moment("place"))
         return self
 
     def release(self) -> Future[None] | None:

@@ -26,7 +26,7 @@ from dtrain.job.pipeline import Pipeline
 from dtrain.job.placement import Placement
 from dtrain.job.reading import read_ahead
 from dtrain.job.tasks import Tasks
-from dtrain.policy import explain
+from dtrain.policy import wording
 from dtrain.policy.balance import Balance
 from dtrain.read.encode import Encoder, Stream
 from dtrain.read.source import OnWorkers, Source
@@ -120,7 +120,7 @@ def _paired(homes: Sequence[Link], slots: Sequence[Sequence[Slot]]) -> Stored:
 
 def _check_disk(link: Link, size: int) -> None:
     if size > (free := link.info.scratch_free_bytes):
-        raise explain.disk_full(
+        raise wording.disk_full(
             link.info, f"has {format_bytes(free)} free, but its rows need {format_bytes(size)} or more"
         )
 

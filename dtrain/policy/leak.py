@@ -10,7 +10,7 @@ _FEWEST_POINTS, _MOST_POINTS = 5, 1000
 
 @dataclass(frozen=True)
 class Trend:
-    slope: float  # a fit; the median over all pairs of points (Theil-Sen)
+    growth_per_fit: float  # the median over all pairs of points (Theil-Sen)
     steady: bool  # the first half and the second both rise, which a single step up doesn't make them do
     growth: float  # the slope over the whole series
 

@@ -11,7 +11,7 @@ from dtrain.core.profile import Profile
 from dtrain.core.schema import Schema
 from dtrain.core.spec import OLD_XGBOOST, FitSpec
 from dtrain.net.messages import WorkerInfo
-from dtrain.policy import explain
+from dtrain.policy import wording
 from dtrain.policy.balance import W
 from dtrain.policy.estimate import Estimate, Load, estimate
 
@@ -26,7 +26,7 @@ def refuse_early(shares: Mapping[W, float], rows: int) -> None:
     most_bytes = roomiest(shares)[0].info.room_bytes
     for worker, share in shares.items():
         if (least := estimate(Load(int(rows * share), 0, 0, 1, 0, 0, 0)).least_bytes) > most_bytes:
-            raise explain.cannot_fit(worker.info, int(rows * share), least)
+            raise wording.cannot_fit(worker.info, int(rows * share), least)
 
 
 def goes_on_disk(spec: FitSpec, worker: WorkerInfo, needs: Estimate) -> bool:

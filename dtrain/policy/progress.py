@@ -9,7 +9,7 @@ _QUIET_SECONDS = 0.3  # before the threads' CPU time is worth reading
 _BUSY_WORKER_SECONDS = 1.0
 
 
-class Progress:
+class ProgressTracker:
     def __init__(self, now: float) -> None:
         self.moved_at = now
         self._pieces = self._steps = 0

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from dtrain.errors import DtrainError
 from dtrain.limits import Limits
 from dtrain.net.messages import Failure, Sample, SchedulerSample, WorkerInfo
-from dtrain.policy import explain
-from dtrain.policy.explain import Moment
+from dtrain.policy import wording
+from dtrain.policy.wording import Moment
 
 SCHEDULER_SHARE = 0.8
 # A closed connection or a broken allreduce may only be the echo of a cause that is still on its way.
@@ -43,24 +43,24 @@ class Observation:
     scheduler: SchedulerSample | None
     scheduler_heard_at: float
     scheduler_lost: bool
-    moved_at: float  # as `progress.Progress` has it
+    moved_at: float  # as `progress.ProgressTracker` has it
     guards_scheduler: bool = True
 
 
 def judge(seen: Observation, limits: Limits) -> DtrainError | None:
     failed = sorted((w for w in seen.workers if w.failure), key=lambda worker: worker.failed_at)
     if seen.scheduler_lost:
-        return explain.scheduler_lost(seen.moment)
+        return wording.scheduler_lost(seen.moment)
     if failed:
         return _first_cause(failed, seen)
     if limits.timeout is not None and seen.elapsed_seconds > limits.timeout:
-        return explain.timed_out(limits.timeout, seen.moment)
+        return wording.timed_out(limits.timeout, seen.moment)
     if seen.now - seen.scheduler_heard_at > limits.stall_timeout:
-        return explain.scheduler_silent(limits.stall_timeout, seen.moment)
+        return wording.scheduler_silent(limits.stall_timeout, seen.moment)
     if seen.scheduler is not None and seen.guards_scheduler:
         budget = scheduler_budget(seen.scheduler, limits)
         if seen.scheduler.rss_bytes > budget:
-            return explain.scheduler_swollen(seen.scheduler.rss_bytes, budget, seen.moment)
+            return wording.scheduler_swollen(seen.scheduler.rss_bytes, budget, seen.moment)
     return _stall(seen, limits.stall_timeout)
 
 
@@ -76,22 +76,22 @@ def _first_cause(failed: list[Watched], seen: Observation) -> DtrainError | None
     assert worker.failure is not None
     killed_at = seen.scheduler.killed_for_memory.get(worker.address) if seen.scheduler else None
     if worker.failure.kind == "lost" and killed_at is not None:
-        return explain.killed_by_nanny(worker.name, killed_at, seen.moment)
+        return wording.killed_by_nanny(worker.name, killed_at, seen.moment)
     if seen.now - worker.failed_at < grace(worker):
         return None
     rank = worker.sample.rank if worker.sample else None
     moment = seen.moment.in_round(worker.failure.round, rank.pulse.round if rank else None)
-    return explain.failure(worker.name, worker.failure, worker.info, worker.sample, moment)
+    return wording.failure(worker.name, worker.failure, worker.info, worker.sample, moment)
 
 
 def _stall(seen: Observation, limit: float) -> DtrainError | None:
     """Name a culprit if there is one. Its peers are idle too, but only because they wait for it."""
     if silent := [w.name for w in seen.workers if seen.now - w.heard_at > limit]:
-        return explain.stalled(silent, "has sent nothing, so it is frozen or cut off", limit, seen.moment)
+        return wording.stalled(silent, "has sent nothing, so it is frozen or cut off", limit, seen.moment)
     ranks = {w.name: w.sample.rank for w in seen.workers if w.sample and w.sample.rank}
     idle = {name: rank for name, rank in ranks.items() if rank.idle_seconds > limit}
     if frozen := [name for name, rank in idle.items() if rank.unresponsive]:
-        return explain.stalled(frozen, "has a rank that is frozen", limit, seen.moment)
+        return wording.stalled(frozen, "has a rank that is frozen", limit, seen.moment)
     stuck = {
         name: rank.pulse
         for name, rank in ranks.items()
@@ -99,15 +99,15 @@ def _stall(seen: Observation, limit: float) -> DtrainError | None:
     }
     for pulse in stuck.values():
         moment = seen.moment.in_round(pulse.round)
-        return explain.stalled(list(stuck), f"is stuck in {pulse.user_code}", limit, moment)
+        return wording.stalled(list(stuck), f"is stuck in {pulse.user_code}", limit, moment)
     # A link that was working gets nearly the whole limit to come back; one that never opened is a firewall.
     for name, rank in ranks.items() if all(seen.now - w.heard_at < 1 for w in seen.workers) else ():
         if (peer := rank.unanswered) and rank.idle_seconds > min(
             limit - 1, limit if peer.was_open else _CONNECT_SECONDS
         ):
             hosts = {w.name: w.info.host for w in seen.workers if w.info}
-            return explain.blocked(name, peer, hosts, seen.moment.in_round(rank.pulse.round))
+            return wording.blocked(name, peer, hosts, seen.moment.in_round(rank.pulse.round))
     quiet = [seen.now - seen.moved_at, *(rank.idle_seconds for rank in ranks.values())]
     if min(quiet) > limit + _GENERAL_STALL_GRACE_SECONDS:
-        return explain.nothing_moves(list(ranks), limit, seen.moment)
+        return wording.nothing_moves(list(ranks), limit, seen.moment)
     return None

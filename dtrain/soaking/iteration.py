@@ -81,7 +81,7 @@ class Workload:
         if not hasattr(source, "pieces") or set(self.roles) != {"label"}:
             raise InputError("The stock engine takes only features and a label, read by this process.")
         batch = concat(list(source.pieces(encoder := Encoder())))
-        _, schema = FitSpec.of(self.task, self.params).settle(encoder.profile)
+        _, schema = FitSpec.of(self.task, self.params).for_data(encoder.profile)
         if is_sparse(batch.x):
             raise InputError("The stock engine takes no sparse data.")
         X = pd.DataFrame(prepare.features(batch, schema).astype(np.float64)).add_prefix("f")

@@ -24,9 +24,9 @@ from dtrain.limits import Limits, size
 from dtrain.policy import endurance
 from dtrain.report.facts import Iteration
 from dtrain.report.records import SoakReport
-from dtrain.soaking.census import Census
 from dtrain.soaking.chaos import OwnCluster
 from dtrain.soaking.iteration import Outcome, Workload, higgs_shaped
+from dtrain.soaking.meter import Meter
 from dtrain.system import gpu
 from dtrain.trainer import Trainer
 
@@ -112,12 +112,12 @@ class _Runner:
         observer = stack.enter_context(Trainer(**connection))
         if isinstance(connection.get("client"), Client) or hasattr(connection.get("client"), "scheduler_address"):
             connection |= {"client": observer.client.scheduler.address, "security": observer.client.security}
-        self._census = Census(observer.cluster)
+        self._meter = Meter(observer.cluster)
         self._workload = replace(workload, connection=connection)
         if fork:
             (self._folder / "workload").write_bytes(pack(self._workload))
         if self._own is not None:
-            self._own.heal(self._census.workers)
+            self._own.heal(self._meter.workers)
         self._first: Outcome | None = None
         self._child: subprocess.Popen[bytes] | None = None
         self._usual_seconds = 1.0
@@ -141,14 +141,14 @@ class _Runner:
             self._usual_seconds = seconds
         if own is not None:
             if faults:
-                own.heal(self._census.workers)
+                own.heal(self._meter.workers)
             if not self._workload.stock:
                 self._check_nothing_left(index)
         fault = faults[0] if faults else None
         if isinstance(outcome, BaseException):
-            return Iteration(index, seconds, type(outcome).__name__, None, fault, self._census.take())
+            return Iteration(index, seconds, type(outcome).__name__, None, fault, self._meter.take())
         self._check_model(index, outcome)
-        return Iteration(index, outcome.seconds, "ok", outcome.metric, fault, self._census.take())
+        return Iteration(index, outcome.seconds, "ok", outcome.metric, fault, self._meter.take())
 
     def _in_new_process(self) -> Outcome | BaseException:
         (result := self._folder / "result").unlink(missing_ok=True)
@@ -162,7 +162,7 @@ class _Runner:
 
     def _check_nothing_left(self, index: int) -> None:
         deadline = time.monotonic() + _CLEAN_UP_SECONDS
-        while keys := self._census.keys():
+        while keys := self._meter.keys():
             if time.monotonic() > deadline:
                 raise LeakDetected(f"Iteration {index} left {keys} keys on the scheduler.")
             time.sleep(0.05)

@@ -14,7 +14,7 @@ from dtrain.system.cgroup import host_bytes
 def test_slope_shows_through_noise_and_spikes(points, seed):
     rng = np.random.default_rng(seed)
     found = trend(5 * np.arange(points) + rng.normal(0, 3, points) + 1e6 * (rng.random(points) < 0.04))
-    assert found.steady and found.slope == pytest.approx(5, rel=0.1)
+    assert found.steady and found.growth_per_fit == pytest.approx(5, rel=0.1)
 
 
 @given(st.integers(10, 300), st.floats(0, 1))

@@ -4,8 +4,8 @@ import pytest
 
 import dtrain
 from dtrain.net.messages import Failure, Pulse, RankActivity, Sample, SchedulerSample
-from dtrain.policy.explain import Moment
 from dtrain.policy.watchdog import Observation, Watched, judge
+from dtrain.policy.wording import Moment
 
 LIMITS = dtrain.Limits(stall_timeout=60, timeout="1h")
 

@@ -41,7 +41,7 @@ def _gpu_bytes() -> int | None:
     return next((device.used_bytes() for device in gpu.visible()), None)
 
 
-class Census:
+class Meter:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
 

@@ -158,7 +158,7 @@ def growth_notes(workers: Sequence[WorkerInfo], scheduler_budget_bytes: int) -> 
 
 
 def _growing(process: str, found: Trend) -> str:
-    return f"{process} has grown steadily by {size(int(found.growth))}, or {size(int(found.slope))} a fit."
+    return f"{process} has grown steadily by {size(int(found.growth))}, or {size(int(found.growth_per_fit))} a fit."
 
 
 def killed_by_nanny(name: str, rss_bytes: int, moment: Moment) -> OutOfMemory:
