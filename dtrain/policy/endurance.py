@@ -30,10 +30,9 @@ def growth(iterations: Sequence[Iteration], most_bytes: int) -> list[Growth]:
         leaks = []
         for measure, each in trends.items():
             is_memory = measure == "rss_bytes"
-            if each.steady and each.growth > _NOISE[measure] and each.growth_per_fit > most_bytes * is_memory:
-                leaks.append(
-                    f"{format_bytes(int(each.growth_per_fit)) if is_memory else f'{each.growth_per_fit:.2f} {measure}'} a fit"
-                )
+            slope = each.growth_per_fit
+            if each.steady and each.growth > _NOISE[measure] and slope > most_bytes * is_memory:
+                leaks.append(f"{format_bytes(int(slope)) if is_memory else f'{slope:.2f} {measure}'} a fit")
         rss, threads, descriptors = (each.growth_per_fit for each in trends.values())
         found.append(Growth(process, life[0].rss_bytes, life[-1].rss_bytes, rss, threads, descriptors, leaks))
     return found
