@@ -4,7 +4,7 @@ VENV ?= .venv
 PINS ?=
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint test-docs test-hosts test-gpu soak bench
+.PHONY: demo test lint test-long test-docs test-hosts test-gpu soak bench
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python examples/flights.py
@@ -21,6 +21,9 @@ lint: $(VENV)/lint.installed
 # The notebooks, the manual's examples, the report page and cluster/. Needs chromium, shellcheck and systemd.
 test-docs: $(VENV)/test.installed $(VENV)/demo.installed $(VENV)/docs.installed
 	$(BIN)/pytest tests/docs
+
+test-long: $(VENV)/test.installed
+	$(BIN)/pytest -m long
 
 # Needs root, iproute2 and nftables.
 test-hosts: $(VENV)/test.installed

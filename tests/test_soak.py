@@ -1,10 +1,12 @@
 import json
+import subprocess
 import sys
 
 import pytest
 from harness import cli
 
 import dtrain
+from dtrain.policy.leak import trend
 
 
 def leak():
@@ -53,3 +55,23 @@ def test_both_engines_on_a_users_file(new_rig, tmp_path):
         dtrain.soak(path, "y", scheduler_file=file, iterations=2, engine=engine) for engine in ("dtrain", "stock")
     )
     assert ours.iterations[1].metric == pytest.approx(stock.iterations[1].metric, rel=1e-5)
+
+
+NO_CLIENT = """
+import gc, json, numpy as np, psutil, dtrain
+X, process = np.random.rand(500, 4), psutil.Process()
+for _ in range(200):
+    dtrain.DaskXGBClassifier(n_estimators=1).fit(X, X[:, 0] > 0.5)
+    gc.collect()
+    print(json.dumps([process.memory_info().rss, process.num_threads(), process.num_fds(), len(process.children())]))
+"""
+
+
+@pytest.mark.long
+@pytest.mark.timeout(900)
+def test_200_fits_with_no_client_leave_the_process_level():
+    done = subprocess.run([sys.executable, "-c", NO_CLIENT], capture_output=True, text=True, check=True)
+    rss_bytes, threads, descriptors, children = zip(*map(json.loads, done.stdout.splitlines()[40:]), strict=True)
+    print(f"{trend(rss_bytes).growth_per_fit:.0f} bytes a fit")
+    assert trend(rss_bytes).growth_per_fit < 20 << 10
+    assert (trend(threads).growth, trend(descriptors).growth, max(children), done.stderr) == (0, 0, 0, "")
