@@ -25,7 +25,7 @@ def remote(
     security: Security | None,
     stall_timeout: float,
 ) -> Client:
-    """Connect quickly or not at all. Dask itself would wait for ever for a missing scheduler file."""
+    """Connect to a scheduler, or fail quickly. Dask itself would wait for ever for a missing scheduler file."""
     advice = "Check the address, and that the scheduler is running."
     if scheduler_file is not None:
         address = credentials.read_address(scheduler_file)
@@ -53,7 +53,7 @@ def remote(
 
 
 def knock(address: str, seconds: float) -> None:
-    """Dask would retry a refused connection for its whole time-out."""
+    """Raise unless `address` accepts a connection within `seconds`. Dask would retry for its whole time-out."""
     try:
         host_and_port = get_address_host_port(address)
     except ValueError:

@@ -14,7 +14,7 @@ CERTIFICATE, KEY = "certificate.pem", "key.pem"
 
 
 def folder_of(scheduler_file: str | os.PathLike[str]) -> Path:
-    """scheduler.json has scheduler.dtrain/, for credentials, logs and the list of processes."""
+    """Return the folder for credentials, logs and the list of processes: scheduler.dtrain/ for scheduler.json."""
     return Path(scheduler_file).expanduser().absolute().with_suffix(".dtrain")
 
 
@@ -32,9 +32,9 @@ def read_address(scheduler_file: str | os.PathLike[str]) -> str:
 
 
 def generate(folder: Path) -> None:
-    """One self-signed pair serves every role, so whoever can read it is a member.
+    """Write a self-signed certificate and key. They serve every role, so whoever can read them can join the cluster.
 
-    A pair that is there stays, since other hosts may have copies. Dask's own `Security.temporary` lasts only a year.
+    An existing pair is kept, since other hosts may have copies. Dask's own `Security.temporary` lasts only a year.
     """
     from cryptography import x509
     from cryptography.hazmat.primitives import hashes, serialization

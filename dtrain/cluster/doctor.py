@@ -28,8 +28,8 @@ from dtrain.worker import checkup
 from dtrain.worker.checkup import Host
 
 CHECKS = ("workers", "network", "memory", "scratch", "gpu")
-_LIMITS = Limits(stall_timeout=5, timeout=20, scheduler_memory=1 << 62)  # a swollen scheduler is a finding
-_MOST_PEERS = 32  # that each worker dials
+_LIMITS = Limits(stall_timeout=5, timeout=20, scheduler_memory=1 << 62)  # report a large scheduler, don't raise
+_MOST_PEERS = 32  # each worker tries to reach at most this many others
 _LITTLE_BYTES = 1 << 30
 
 

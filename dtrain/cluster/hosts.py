@@ -30,7 +30,7 @@ _FEWEST_PORTS = 100  # a worker and its nanny take one each, and each fit two mo
 
 @dataclass(frozen=True)
 class Workers:
-    """This host's. By default there is one, with all its cores, or one for each GPU."""
+    """The workers to start on this host. By default there is one, with all its cores, or one for each GPU."""
 
     count: int | None = None
     threads: int | None = None
@@ -50,7 +50,7 @@ class Workers:
             raise InputError(str(error)) from None
 
     def settings(self) -> list[tuple[list[str], dict[str, str]]]:
-        """Each worker's arguments and environment."""
+        """Return each worker's arguments and environment."""
         devices = gpu.visible() if self.gpus else []
         if self.gpus and not (devices and find_spec("dask_cuda")):
             raise ClusterUnavailable(f"This host has no GPU that dtrain can see.\n{gpu.INSTALL}")
@@ -74,7 +74,7 @@ class Workers:
         return found
 
     def _scratch(self) -> str:
-        """/tmp is often in RAM, where shards would count against the memory that they are meant to save."""
+        """Return the scratch folder. The default avoids a /tmp in RAM, where shards would save no memory."""
         if self.scratch is not None:
             try:
                 (folder := Path(self.scratch).expanduser().absolute()).mkdir(0o700, parents=True, exist_ok=True)
@@ -87,7 +87,7 @@ class Workers:
 
 def up(launcher: Launcher, workers: Workers, port: int = 0, *, tls: bool = True) -> list[str]:
     """Start a scheduler and this host's workers, on loopback unless told otherwise. Returns the workers' names."""
-    workers.settings()  # refuses what it can before anything starts
+    workers.settings()  # raises on bad settings before anything starts
     if launcher.running or (launcher.scheduler_file.exists() and _answers(launcher)):
         raise InputError(
             f"{launcher.scheduler_file} belongs to a cluster that is running. "
@@ -110,7 +110,10 @@ def _answers(launcher: Launcher) -> bool:
 
 
 def join(launcher: Launcher, workers: Workers) -> list[str]:
-    """Without a host of their own, workers listen on the interface that leads to the scheduler."""
+    """Start this host's workers, wait until they have registered, and return their names.
+
+    Unless they are given a host, they listen on the interface that leads to the scheduler.
+    """
     scheduler_host = get_address_host(credentials.read_address(launcher.scheduler_file))
     try:  # left to itself, Dask would listen on every interface
         host = workers.address() or get_ip(scheduler_host)

@@ -1,4 +1,4 @@
-"""Dask's own scheduler and workers as processes on this host, with a record of exactly which."""
+"""Runs Dask's own scheduler and workers as processes on this host, and records which processes they are."""
 
 from __future__ import annotations
 
@@ -32,7 +32,10 @@ _NO_DASHBOARD = ["--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
 
 
 class Launcher:
-    """With `detach`, the processes outlive this one, and a later Launcher on the same file can stop them."""
+    """Starts and stops this host's processes of one cluster.
+
+    With `detach`, they outlive this process, and a later Launcher on the same scheduler file can stop them.
+    """
 
     def __init__(self, scheduler_file: str | os.PathLike[str], *, detach: bool = False) -> None:
         self.scheduler_file = Path(scheduler_file).expanduser().absolute()
@@ -43,7 +46,7 @@ class Launcher:
 
     @property
     def running(self) -> dict[str, psutil.Process]:
-        """By name. A process is known by its start time as well as its pid, which may have been reused."""
+        """The recorded processes that are alive, by name. Start times are compared too, since pids are reused."""
         found = {}
         for name, (pid, started) in (json.loads(self._record.read_text()) if self._record.exists() else {}).items():
             with suppress(psutil.Error):
@@ -112,14 +115,14 @@ class Launcher:
         return process
 
     def crashed(self, name: str) -> bool:
-        """Of a process that this Launcher started, and that has ended."""
+        """Wait for a process that this Launcher started, and return whether it failed. SIGTERM is no failure."""
         return self._children[name].wait() not in (0, -signal.SIGTERM, 128 + signal.SIGTERM)
 
     def log(self, name: str) -> Path:
         return self.folder / f"{name}.log"
 
     def wait_for(self, ready: Callable[[], bool], names: Sequence[str]) -> None:
-        """Wait, but not for a process that has already died."""
+        """Wait until `ready` returns True. Raise if one of the named processes dies, or time runs out."""
         deadline = time.monotonic() + _START_SECONDS
         while not ready():
             dead = [name for name in names if name not in self.running]
@@ -158,7 +161,7 @@ class Launcher:
 
 
 def _await_exit(processes: list[psutil.Process], seconds: float) -> list[psutil.Process]:
-    """Unlike `psutil.wait_procs`, doesn't wait for someone else to reap a zombie."""
+    """Wait for processes to exit, and return those still alive. `psutil.wait_procs` would wait for zombies too."""
 
     def alive(process: psutil.Process) -> bool:
         with suppress(psutil.Error):

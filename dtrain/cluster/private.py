@@ -25,10 +25,10 @@ _starting = threading.Lock()
 
 
 class _NoPages:
-    """Dask has no setting for "no HTTP server"."""
+    """Keeps a scheduler or worker from starting an HTTP server, for which Dask has no setting."""
 
     def start_http_server(self, *_: Any, **__: Any) -> None:
-        """Start none."""
+        """Do nothing."""
 
 
 class _Scheduler(_NoPages, Scheduler):  # type: ignore[misc]
@@ -50,7 +50,7 @@ def start(stack: ExitStack, workers: int | None, on_gpu: bool) -> Client:
 
 
 def _embedded(stack: ExitStack, workers: int) -> Client:
-    """A cluster of threads that listens on no socket.
+    """Start a cluster of threads that listens on no socket, and return its client.
 
     The work is done by ranks, which are subprocesses and never import the user's script.
     """
@@ -59,7 +59,7 @@ def _embedded(stack: ExitStack, workers: int) -> Client:
     thread_id = 0
 
     def scheduler() -> Scheduler:
-        """This is the first thing to run in the cluster's thread."""
+        """Mute Dask's logs and make the scheduler. This is the first thing to run in the cluster's thread."""
         nonlocal thread_id
         own.enter_context(muted(thread_id := threading.get_ident(), below=logging.ERROR))
         return _Scheduler(protocol="inproc://", dashboard=False)

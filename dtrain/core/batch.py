@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from dtrain.core.zones import Zoned
 
-# Here and in all else that a rank loads, Arrow is imported only for text: it adds 25 MiB to each rank.
+# Modules that a rank loads, such as this one, import Arrow only to handle text: it adds 25 MiB to each rank.
 if TYPE_CHECKING:
     import pyarrow as pa
 
@@ -34,7 +34,7 @@ class Coded:
     codes: Array
     names: pa.Array
     declared: bool = False  # the user made it categorical, so it is never taken for an ID
-    dtype: str = "str"  # or the integer type that the names had
+    dtype: str = "str"  # or the Arrow type that the names had, if they were numbers or booleans
 
     def __len__(self) -> int:
         return len(self.codes)
@@ -48,7 +48,7 @@ class Coded:
         return bool(self.names.nbytes > _LONG_NAME_BYTES * len(self.names) > 0)
 
     def positions_in(self, vocabulary: pa.Array) -> Array:
-        """Each row's position in `vocabulary`: -1 if missing, -2 if it isn't there."""
+        """Return each row's position in `vocabulary`: -1 if missing, -2 if it isn't there."""
         import pyarrow.compute as pc
 
         found = pc.index_in(self.names, value_set=vocabulary).fill_null(-2).to_numpy()
@@ -66,7 +66,7 @@ class Batch:
     # By position, the columns that aren't plain numbers: text, or dates as float64 seconds.
     # Their place in `x` is empty.
     special: Mapping[int, Column]
-    # What stands beside the features: label, weight, margin, group, lower, upper, row.
+    # The columns that aren't features, by role: label, weight, margin, group, lower, upper, row.
     roles: Mapping[str, Column]
     # By position, the time zones of the dates in `special` that have any.
     zoned: Mapping[int, Zoned] = field(default_factory=dict)
@@ -85,7 +85,7 @@ class Batch:
         )
 
     def with_columns(self, names: tuple[str, ...], order: Sequence[int]) -> Batch:
-        """The same rows with the columns at the positions `order`, which then go by `names`."""
+        """Return the same rows with only the columns at the positions `order`, renamed to `names`."""
 
         def moved(by_position: Mapping[int, Any]) -> dict[int, Any]:
             return {new: by_position[old] for new, old in enumerate(order) if old in by_position}
@@ -94,12 +94,12 @@ class Batch:
 
 
 def is_sparse(x: object) -> bool:
-    """Tell a SciPy matrix without importing SciPy."""
+    """Return whether `x` is a SciPy sparse matrix, without importing SciPy."""
     return hasattr(x, "tocsr")
 
 
 def unique(values: Array) -> Array:
-    """As np.unique, which hashes integers and is several times slower for it."""
+    """Return the sorted distinct values. np.unique hashes integers, which is several times slower."""
     values = np.sort(values, axis=None)
     return np.concatenate([values[:1], values[1:][values[1:] != values[:-1]]])
 
@@ -173,7 +173,7 @@ def concat(batches: Sequence[Batch]) -> Batch:
 
 
 def batch_rows(done: int, x: Matrix) -> int:
-    """The length of the batch that starts at row `done` of a table as wide as `x`.
+    """Return the length of the batch that starts at row `done` of a table as wide as `x`.
 
     It depends on nothing else, so bins are the same for any workers and any split into files.
     Early batches are short, which lets small data spread evenly.
@@ -187,12 +187,12 @@ def _batch_rows(done: int, width: int, sparse: bool) -> int:
 
 
 def _with_shortest_tail(size: int) -> int:
-    """The fewest rows from which a batch of `size` is cut. A shorter tail would join the batch."""
+    """Return how many rows must be left for a batch of `size` to be cut off. A shorter tail joins the batch."""
     return size * 5 // 4
 
 
 def standard_spans(rows: int, width: int, *, sparse: bool) -> Iterator[range]:
-    """The rows of each batch that `rebatch` would make of a whole table."""
+    """Yield the rows of each batch that `rebatch` would make of a whole table."""
     done = 0
     while rows - done >= _with_shortest_tail(size := _batch_rows(done, width, sparse)):
         yield range(done, done := done + size)

@@ -1,6 +1,6 @@
 """One table of cut values for all ranks, whichever rank holds which batch.
 
-Two passes. The first adds up each column's weight. The second sorts each batch's columns and
+It takes two passes. The first adds up each column's weight. The second sorts each batch's columns and
 notes a value at every step of that weight, so the points of all batches together are an
 even summary of all the rows. What a batch gives depends only on the batch and the totals, and
 summaries merge as sets, so neither the number of ranks nor the order of merging matters.
@@ -22,7 +22,7 @@ _SIGN = np.uint32(1 << 31)
 
 
 def totals(x: Matrix, weight: Array | None) -> Array:
-    """For each column, the number and the weight of the values that aren't missing."""
+    """Return, for each column, the number and the total weight of the values that aren't missing."""
     x, weight = _weighty(x, weight)
     if is_sparse(x):
         known = ~np.isnan(x.data)
@@ -39,19 +39,22 @@ def totals(x: Matrix, weight: Array | None) -> Array:
 
 
 def steps(total: Array, max_bin: int, batches: int) -> Array:
-    """The weight between one point and the next, for each column."""
+    """Return, for each column, the weight between one point of the summary and the next."""
     count, weight = total
     wanted = max(_POINTS_A_BIN * max_bin, _POINTS_A_BATCH * batches)
     points = max(min(wanted, _MOST_POINTS // len(count)), _FEWEST_POINTS_A_BIN * max_bin)
     exact = np.where(count > 0, weight / np.clip(count, 1, points), 1)
-    # A power of two, so that the order in which the weights were added can't show.
+    # Round to a power of two, so that the order in which the weights were added can't change the step.
     rounded: Array = np.exp2(np.round(np.log2(exact)))
     return rounded
 
 
 @dataclass(frozen=True)
 class Summary:
-    """Each array holds keys: a column and a value in 64 bits that sort as the pair does."""
+    """A sample of each column's values, from which the cuts are chosen.
+
+    Each array holds keys: a column and a value packed into 64 bits, which sort as the pair does.
+    """
 
     points: Array
     distinct: Array  # shuffled: all of a column's values, or the first `max_bin`, which depend only on the set
@@ -104,7 +107,7 @@ class Summary:
         return cls(points, distinct[early], ends[edge[:-1] | edge[1:]])
 
     def table(self, width: int, max_bin: int, *, sparse: bool) -> Matrix:
-        """At most `max_bin` values a column. Given so few, XGBoost makes a bin of each."""
+        """Return a table of at most `max_bin` values a column. Given so few, XGBoost makes a bin of each."""
         distinct = _shuffled(self.distinct, pow(_SHUFFLE, -1, 1 << 32))
         keys, weights = np.unique(np.concatenate([self.points, distinct, self.ends]), return_counts=True)
         firsts = np.arange(width + 1, dtype=np.uint64) << 32
@@ -158,7 +161,7 @@ def _weighty(x: Matrix, weight: Array | None) -> tuple[Matrix, Array | None]:
 
 
 def _sorted(x: Matrix, weight: Array | None) -> tuple[Array, Array | None, Array]:
-    """The values that aren't missing, column after column; their weights; each column's count."""
+    """Return the values that aren't missing, sorted column by column, their weights, and each column's count."""
     if is_sparse(x):
         known = np.flatnonzero(~np.isnan(x.data))
         keys, counts = _keys(x.indices[known], x.data[known]), np.bincount(x.indices[known], minlength=x.shape[1])
@@ -196,6 +199,6 @@ def _keys(columns: Array, values: Array) -> Array:
 
 
 def _shuffled(keys: Array, factor: int) -> Array:
-    """The same columns, with their values in another order."""
+    """Return keys of the same columns, with the values' bits scrambled so that they sort in another order."""
     shuffled: Array = (keys >> 32 << 32) | (keys.astype(np.uint32) * np.uint32(factor))
     return shuffled

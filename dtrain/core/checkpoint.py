@@ -1,4 +1,4 @@
-"""A fit in progress, from which another can go on."""
+"""The saved state of a fit in progress, from which a later fit can resume."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ History: TypeAlias = dict[str, dict[str, list[float]]]  # by evaluation set and 
 
 @dataclass(frozen=True)
 class Progress:
-    """All that is needed to go on from the end of a round."""
+    """All that is needed to resume a fit from the end of a round."""
 
     rounds: int
     booster: bytes = field(repr=False)  # pickled, which unlike a saved model keeps its configuration
@@ -30,7 +30,7 @@ class Progress:
 
     def load_booster(self) -> xgboost.Booster:
         """Unpickle the booster for the CPU. A rank can't do this itself, since a copy would broadcast to its peers."""
-        with xgboost.config_context(verbosity=0):  # one that was trained on a GPU warns where there is none
+        with xgboost.config_context(verbosity=0):  # a booster from a GPU warns on a host that has none
             booster: xgboost.Booster = pickle.loads(self.booster)
             gpu.configure(booster, on_gpu=False)
         return booster
@@ -47,7 +47,7 @@ class Checkpoint:
         return self.progress.rounds
 
     def check(self, data: str, params: dict[str, Any]) -> None:
-        """Refuse to go on with another fit than the one that this came from."""
+        """Raise unless the data and parameters are those of the fit that made this checkpoint."""
         if changed := sorted(name for name in params | self.params if params.get(name) != self.params.get(name)):
             was = ", ".join(f"{name}={self.params.get(name)}" for name in changed)
             raise InputError(f"Can't resume: {listing(changed)} changed. The checkpoint has {was}.")

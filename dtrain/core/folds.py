@@ -10,17 +10,20 @@ from dtrain.core.bins import mix
 
 @dataclass(frozen=True)
 class Fold:
-    """The rows whose lot falls in [low, high) or, if not `held_out`, all the others. Past 1, it goes on from 0."""
+    """Selects rows by their lot, a pseudo-random number in [0, 1) that each row or query group draws.
+
+    It takes the lots in [low, high) or, if not `held_out`, all the others. A range past 1 wraps round to 0.
+    """
 
     low: float
     high: float
     held_out: bool
     stratified: bool
     seed: int = 0
-    groups: tuple[int, ...] = ()  # all of them, sorted, if so few that chance could share them out unevenly
+    groups: tuple[int, ...] = ()  # every query group, sorted, if so few that chance could split them unevenly
 
     def rows(self, start: int, rows: int, label: Array | None, group: Array | None) -> Array:
-        """Choose among the rows of the batch that begins at row `start` of its dataset."""
+        """Return the positions of this fold's rows in the batch that begins at row `start` of its dataset."""
         salt = mix(np.array([self.seed]))
         if group is not None and self.groups:
             known = np.array(self.groups, np.int64)

@@ -32,7 +32,7 @@ class FileHabits:
     label: str | None = None
     na: Sequence[str] = ()
     date_order: str | None = None  # for a column that has none of its own
-    decimal: str | None = None  # likewise
+    decimal: str | None = None  # also for a column that has none of its own
     encoding: str | None = None
     separator: str | None = None
     formats: Mapping[str, ColumnFormat] = field(default_factory=dict)  # by column

@@ -30,7 +30,7 @@ _ESTIMATOR_TYPES = {"classify": "classifier", "regress": "regressor", "rank": "r
 class Model:
     booster: xgboost.Booster
     schema: Schema
-    on_gpu: bool = False  # only ever in a rank
+    on_gpu: bool = False  # True only in a rank
 
     @classmethod
     def trained(cls, booster: xgboost.Booster, schema: Schema) -> Model:
@@ -39,7 +39,7 @@ class Model:
 
     @classmethod
     def of(cls, booster: xgboost.Booster, task: Task | None = None) -> Model:
-        """Take any booster. For one that dtrain didn't train, the schema is what XGBoost knows."""
+        """Wrap any booster. If dtrain didn't train it, build the schema from what XGBoost knows."""
         if (text := booster.attr(_ATTRIBUTE)) is not None:
             return cls(booster, Schema.from_json(text))
         learner = json.loads(booster.save_config())["learner"]
@@ -75,13 +75,13 @@ class Model:
         return cls.of(booster, task)
 
     def with_missing(self, missing: float | None) -> Model:
-        """The same model, taking `missing` as the missing value. None and NaN leave the model's own in force."""
+        """Return this model with `missing` as its missing value. None and NaN keep the model's own."""
         if missing is None or np.isnan(missing) or missing == self.schema.missing:
             return self
         return replace(self, schema=replace(self.schema, missing=float(missing)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write an ordinary XGBoost model, cut at the best round, which `Booster.predict` would ignore."""
+        """Write an ordinary XGBoost model, cut at the best round, since `Booster.predict` uses every round."""
         booster = self.booster
         if (best := self.best_rounds) < booster.num_boosted_rounds():
             booster = _first_rounds(booster, best)
@@ -118,7 +118,7 @@ class Model:
         return self.kinds["booster"] == "gblinear"
 
     def importance(self, most: int = 30) -> dict[str, float]:
-        """The leading features' shares of the gain of all splits."""
+        """Return the leading features' shares of the gain of all splits."""
         gains = {} if self._is_linear else self.booster.get_score(importance_type="total_gain")
         if not (total := float(np.sum([*gains.values()]))):
             return {}
@@ -165,12 +165,12 @@ class Model:
         return np.column_stack([1 - scores, scores]) if scores.ndim == 1 else scores
 
     def decide(self, proba: Array) -> Array:
-        """The position of each row's class."""
+        """Return the position of each row's predicted class."""
         chosen = proba > 0.5 if proba.ndim == 1 or self.schema.multilabel else proba.argmax(axis=1)
         return chosen.astype(np.int16)
 
     def blank(self, output: Output) -> Array:
-        """The scores of no rows, which have the right type and shape."""
+        """Return an empty array with the type and shape of this output's scores."""
         x = np.full((1, len(self.schema.features)), np.nan, np.float32)
         return self._score(np.repeat(x, 2, axis=0), None, output)[:0]
 

@@ -24,7 +24,7 @@ class Output:
     rounds: tuple[int, int] | None = None
 
     def present(self, values: Array, schema: Schema, index: Any = None) -> Any:
-        """Put the user's own labels for classes' positions, and a frame's index on a single column."""
+        """Replace class positions with the user's labels. Given an `index`, return a single column as a Series."""
         if self.kind == "value" and schema.classes:
             values = schema.class_array[values]
         if index is None or values.ndim > 1:

@@ -1,4 +1,4 @@
-"""A stored batch, as the features and labels of one model."""
+"""Turns a stored batch into the features and labels of one model."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ def labels(column: Column, schema: Schema) -> Array:
 
 
 def _kind(special: Column | None, numbers: Array) -> str | None:
-    """None for a column with nothing in it, which fits any type."""
+    """Return "text", "dates" or "numbers", or None for an empty column, which fits any type."""
     if isinstance(special, Coded):
         return "text" if (special.codes >= 0).any() else None
     if np.isnan(numbers if special is None else special).all():

@@ -30,7 +30,7 @@ _ID_SHARE, _ID_FEWEST_ROWS = 0.9, 50
 @dataclass(frozen=True)
 class Vocabulary:
     names: pa.Array
-    rows: int  # that aren't missing
+    rows: int  # the number of rows that have a value
     declared: bool
     dtype: str
     keeps_order: bool  # every piece declared the same names in the same order
@@ -63,18 +63,18 @@ class Profile:
     width: int = 0
     sparse: bool = False
     offered: tuple[str, ...] = ()  # the caller's dense feature columns in the caller's order, used or not
-    cells: int = 0  # that aren't missing
+    cells: int = 0  # the number of cells that aren't missing
     numeric: set[str] = field(default_factory=set)
     dates: set[str] = field(default_factory=set)
-    zones: dict[str, frozenset[str]] = field(default_factory=dict)  # of the date columns that have any
+    zones: dict[str, frozenset[str]] = field(default_factory=dict)  # time zones, by date column
     text: dict[str, Vocabulary] = field(default_factory=dict)
     ids: set[str] = field(default_factory=set)
-    blurred: set[str] = field(default_factory=set)  # float32 merges many of their values
-    roles: dict[str, int] = field(default_factory=dict)  # each one's number of columns
+    blurred: set[str] = field(default_factory=set)  # columns in which float32 merges many values
+    roles: dict[str, int] = field(default_factory=dict)  # each role's number of columns
     labels: Array | None = None  # distinct and sorted; only the first MAX_CLASSES + 1
-    groups: Array | None = None  # likewise, up to FEW_GROUPS + 1
+    groups: Array | None = None  # distinct and sorted; only the first FEW_GROUPS + 1
     file: FileHabits = field(default_factory=FileHabits)
-    unlabeled: int = 0  # rows left out on request
+    unlabeled: int = 0  # rows left out, on request, for having no label
     lines: Counter[tuple[str, str]] = field(default_factory=Counter)  # passed over or filled in, by kind and file
     notes: set[str] = field(default_factory=set)
 
@@ -194,7 +194,7 @@ class Profile:
         return "classify" if few else "regress"
 
     def check_labels(self, task: Task | None) -> None:
-        """Refuse what no later piece could mend."""
+        """Refuse labels that can't suit the task, whatever the later pieces hold."""
         if self.labels is None:
             return
         is_text = self.labels.dtype == object
@@ -244,7 +244,7 @@ class Profile:
         return [*sorted(self.notes), *describe_tally(self.lines), *unlabeled]
 
     def remarks(self, schema: Schema) -> list[str]:
-        """What a user should know about how the data was read."""
+        """Return the notes that tell a user how the data was read."""
         remarks = self.reading_notes()
         remarks += [
             f"Column {name!r} has times in {listing(sorted(zones))}, "

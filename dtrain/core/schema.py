@@ -54,7 +54,7 @@ class Schema:
     classes_dtype: str = "int64"
     multilabel: bool = False
     file: FileHabits = field(default_factory=FileHabits)
-    # The time zone of each date column that had one. Any other is read on the clock that it comes on.
+    # The time zone of each date column that had one. Other date columns keep their own clock times.
     zones: Mapping[str, str] = field(default_factory=dict)
 
     @property
@@ -83,7 +83,7 @@ class Schema:
         return np.array(self.classes, dtype=self.classes_dtype)
 
     def positions(self, names: Sequence[str] | None, width: int, where: str = "the data") -> Sequence[int]:
-        """Where each of the model's columns is in an input: by name if both have names."""
+        """Return the position of each of the model's columns in an input, matching by name if both have names."""
         if names is not None and self.named:
             return positions(self.columns, names, where)
         if width == len(self.columns):

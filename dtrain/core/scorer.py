@@ -15,8 +15,8 @@ from dtrain.core.slots import slices
 from dtrain.errors import OutOfMemory
 from dtrain.system.cgroup import free_bytes
 
-STEP_BYTES = 8 << 20  # of scores that are computed at once
-SHAP_ROWS = 512  # they are slow, so even one batch is worth sharing out
+STEP_BYTES = 8 << 20  # the most bytes of scores that are computed at once
+SHAP_ROWS = 512  # SHAP values are slow, so even one batch is worth sharing out among workers
 
 
 class Scorer:
@@ -26,7 +26,7 @@ class Scorer:
         for output in outputs:
             model.check(output)
         self.model, self.outputs, self.unseen = model, outputs, Counter[str]()
-        self.blank = [model.blank(output) for output in outputs]  # the scores of no rows
+        self.blank = [model.blank(output) for output in outputs]  # empty, but of the right type and shape
         row_bytes = sum(blank.itemsize * int(np.prod(blank.shape[1:])) for blank in self.blank)
         self.is_slow = any(output.kind == "shap" for output in outputs)
         self.most_rows = max(min(STEP_BYTES // max(row_bytes, 1), SHAP_ROWS if self.is_slow else 1 << 30), 1)

@@ -26,7 +26,7 @@ class Slot:
     size: int
     rows: int
     start: int  # the number of its first row in the dataset
-    bucket: int | None  # of query groups; `start` is then that of the batch it was split from
+    bucket: int | None  # its bucket of query groups, if any; `start` is then that of the batch it was split from
     digest: int
 
     @property
@@ -44,7 +44,7 @@ def cut(pieces: Iterable[Batch], *, by_group: bool = True) -> Iterator[list[tupl
 
 
 def packed(batch: Batch, start: int, *, by_group: bool) -> list[tuple[Slot, Blob]]:
-    """A batch or its buckets of query groups as blobs, with slots that lack only their shard and offset."""
+    """Pack a batch, or each of its buckets of query groups. The slots lack only their shard and offset."""
     parts = _by_group(batch) if by_group and "group" in batch.roles else [(None, batch)]
     blobs = [(bucket, part, pack(part)) for bucket, part in parts]
     return [(Slot("", 0, len(blob), part.rows, start, bucket, _digest(part)), blob) for bucket, part, blob in blobs]

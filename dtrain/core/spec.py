@@ -55,10 +55,10 @@ class FitSpec:
     ranks: int | None = None  # the most workers to train on
     retries: int = 0
     held_out: tuple[float, float] | None = None  # the part of [0, 1) whose rows are held out as an evaluation set
-    stopping_share: float = 0  # of the other rows, kept back as a further evaluation set that decides early stopping
+    stopping_share: float = 0  # the share of the other rows that is kept back to decide early stopping
     stratified: bool = True
     # These three are filled in once the data is known.
-    constraints: Mapping[str, str] = field(default_factory=dict)  # those of `params`, for the booster's features
+    constraints: Mapping[str, str] = field(default_factory=dict)  # from `params`, restated by feature
     weights_by_feature: Any = None
     muted_features: tuple[int, ...] = ()  # no tree may split on them
 
@@ -138,7 +138,7 @@ class FitSpec:
         return gpu.wanted(self.params.get("device"))
 
     def _setting(self, name: str) -> Any:
-        """The "objective" or "booster" in force, which a model that is trained further passes on."""
+        """Return the "objective" or "booster" parameter, falling back on the model that is trained further."""
         return self.params.get(name) or (self.base and self.base.kinds[name])
 
     @property
@@ -149,7 +149,7 @@ class FitSpec:
         return hist and self._setting("booster") != "gblinear"
 
     def single_rank_reason(self, roles: Collection[str] = ()) -> str | None:
-        """The setting or column, if any, with which several ranks would give a wrong model or none."""
+        """Return the setting or column, if any, with which several ranks would give a wrong model or none."""
         objectives = ["survival:cox", *(["reg:absoluteerror", "reg:quantileerror"] if OLD_XGBOOST else [])]
         objective = self._setting("objective")
         reasons = {
@@ -190,7 +190,7 @@ class FitSpec:
         return replace(held, high=end, held_out=False), [held, replace(held, low=held.high, high=end)]
 
     def settings(self) -> dict[str, Any]:
-        """Return what must be the same for a fit to go on from a checkpoint."""
+        """Return the settings that must be unchanged for a fit to resume from a checkpoint."""
         settings = {name: value for name, value in self.params.items() if name != "verbosity"}
         settings |= {
             "eval_metric": self.metrics,

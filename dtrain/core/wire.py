@@ -44,7 +44,7 @@ def unpack(blob: Blob) -> Any:
 
 
 def _starts(sizes: list[int]) -> list[int]:
-    """Where each part begins, and where the last one ends."""
+    """Return the offset at which each part begins, followed by the end of the last."""
     starts, end = [], 0
     for size in [LENGTH.size * (len(sizes) + 1), *sizes]:
         end += size + -size % _ALIGNMENT
@@ -53,7 +53,7 @@ def _starts(sizes: list[int]) -> list[int]:
 
 
 def read_blob(descriptor: int, offset: int, size: int) -> Blob:
-    """Plain reads, since mapping a file is very slow on Lustre and NFS."""
+    """Read `size` bytes at `offset`. The file isn't mapped, since that is very slow on Lustre and NFS."""
     blob, done = np.empty(size, np.uint8), 0
     while done < size:
         if not (count := os.preadv(descriptor, [blob.data[done:]], offset + done)):

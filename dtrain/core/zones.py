@@ -13,7 +13,7 @@ _UTC_SPELLINGS = {"utc", "etc/utc", "gmt", "etc/gmt", "z", "+00:00", "-00:00"}
 
 @dataclass(frozen=True)
 class Zoned:
-    """What turns the clock times of a date column back into instants."""
+    """The zones and UTC offsets of a date column, which turn its clock times back into instants."""
 
     zones: frozenset[str]  # every zone that the rows may be in
     offset_seconds: NDArray[np.float32]  # how far each row's clock is ahead of UTC; NaN if it names no zone
@@ -52,5 +52,5 @@ class Zoned:
 
 
 def common_zone(zones: Collection[str]) -> str:
-    """Return the zone for a model of a column: the only one, or UTC, which no order of the rows can change."""
+    """Return the zone that a model uses for a column: its only zone, or else UTC, whatever the rows' order."""
     return next(iter(zones)) if len(zones) == 1 else "UTC"

@@ -18,7 +18,7 @@ def warm_up(iterations: int) -> int:
 
 
 def growth(iterations: Sequence[Iteration], most_bytes: int) -> list[Growth]:
-    """Judge each process by its longest life, since a restart begins a new series."""
+    """Return each process's growth over its longest life, since a restart begins a new series."""
     found = []
     for process in dict.fromkeys(name for each in iterations for name in each.processes):
         usages = [each.processes[process] for each in iterations if process in each.processes]

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 _MIB = 1 << 20
 RANK_BYTES = 60 * _MIB  # Python, NumPy and XGBoost, at the least
-_WORKING_BYTES = 80 * _MIB  # the rest of those, and the batch in hand
-_PANDAS_BYTES = 110 * _MIB  # and scikit-learn
+_WORKING_BYTES = 80 * _MIB  # what those three take beyond that, and the batch in hand
+_PANDAS_BYTES = 110 * _MIB  # pandas and scikit-learn
 _CUDA_BYTES = 600 * _MIB  # a context and NCCL's buffers: a guess, which never leads to a refusal
 _HISTOGRAM_BYTES_A_BIN = 16
 
@@ -19,9 +19,9 @@ class Load:
     features: int
     density: float  # the share of cells that aren't missing
     outputs: int  # classes or targets
-    bins: int  # of all features together
-    widest_bins: int  # of any one feature
-    nodes: int  # in one tree, at most
+    bins: int  # the bins of all features together
+    widest_bins: int  # the most bins that any one feature has
+    nodes: int  # the most nodes in one tree
     eval_rows: int = 0
     binned: bool = True
     loads_pandas: bool = False
@@ -30,7 +30,7 @@ class Load:
 @dataclass(frozen=True)
 class Estimate:
     least_bytes: int  # what the fit certainly needs, even with its matrix on disk
-    peak_bytes: int  # the likely peak with it in memory
+    peak_bytes: int  # the likely peak with the matrix in memory
     matrix_bytes: int
     histogram_bytes: int
     gpu_least_bytes: int  # if the fit is on a GPU: the packed bins, and what each row certainly needs

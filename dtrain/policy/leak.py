@@ -10,9 +10,9 @@ _FEWEST_POINTS, _MOST_POINTS = 5, 1000
 
 @dataclass(frozen=True)
 class Trend:
-    growth_per_fit: float  # the median over all pairs of points (Theil-Sen)
+    growth_per_fit: float  # the median slope over all pairs of points (Theil-Sen)
     steady: bool  # the first half and the second both rise, which a single step up doesn't make them do
-    growth: float  # the slope over the whole series
+    growth: float  # what that slope adds up to over the whole series
 
 
 def trend(values: Sequence[float]) -> Trend:
@@ -25,7 +25,7 @@ def trend(values: Sequence[float]) -> Trend:
 
 
 def steady_growth(values: Sequence[float], at_least: float) -> Trend | None:
-    """The trend of the whole series or of its latest points, if it has steadily added `at_least`."""
+    """Return the trend of the whole series or of its latest points, if it has steadily added `at_least`."""
     for span in (len(values), 32, 8):
         if len(recent := values[-span:]) and max(recent) - min(recent) >= at_least:
             found = trend(recent)

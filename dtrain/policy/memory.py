@@ -30,7 +30,7 @@ def refuse_early(shares: Mapping[W, float], rows: int) -> None:
 
 
 def goes_on_disk(spec: FitSpec, worker: WorkerInfo, needs: Estimate) -> bool:
-    """Whether a worker's matrix must lie on disk. Where it is a small part of the need, that would only be slow."""
+    """Return whether a worker's matrix must lie on disk. If it is a small part of the need, that would only be slow."""
     is_tight = needs.peak_bytes >= worker.room_bytes and needs.matrix_bytes >= 0.1 * worker.room_bytes
     return is_tight and spec.binned and not spec.on_gpu
 
@@ -58,7 +58,7 @@ def page_cells(worker: WorkerInfo, rows: int, profile: Profile) -> int:
 
 
 def advice(spec: FitSpec, needs: Estimate) -> str:
-    """Name the setting that most of a failed fit's memory went to."""
+    """Return advice on the settings to lower, if histograms took most of a failed fit's memory."""
     if needs.histogram_bytes < max(needs.matrix_bytes, 32 << 20):
         return ""
     return (

@@ -25,7 +25,7 @@ from dtrain.system.sockets import Unanswered
 
 _RELEASED = "The call was stopped and what it held was released."
 _MORE_MEMORY = "Add workers, give them more memory, or raise --memory (Limits.memory)."
-_NOTEWORTHY_SHARE, _LEAK_SHARE = 0.1, 0.25  # of a budget, lost to steady growth
+_NOTEWORTHY_SHARE, _LEAK_SHARE = 0.1, 0.25  # shares of a budget that steady growth has taken
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Moment:
     routes: Mapping[str, str] = field(default_factory=dict)  # by worker, where its rank connects
 
     def in_round(self, *rounds: int | None) -> Moment:
-        """The first of these that is known, in place of the client's own count."""
+        """Return this moment with the first of `rounds` that is known, in place of the client's own count."""
         return replace(self, round=next((each for each in rounds if each is not None), self.round))
 
     def __str__(self) -> str:
@@ -136,7 +136,7 @@ def all_paused(workers: Sequence[WorkerInfo]) -> DtrainError:
 
 
 def leaked(info: WorkerInfo, rss_bytes: int) -> LeakDetected | None:
-    """Blame a leak if a worker is short of memory that it has been losing fit after fit."""
+    """Return an error that blames a leak, if the worker has been losing much of its memory fit after fit."""
     found = steady_growth([rss for rss, _ in info.history], _LEAK_SHARE * info.budget_bytes)
     if found is None or info.in_client:
         return None

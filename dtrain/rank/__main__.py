@@ -50,7 +50,7 @@ def main(cache_folder: Path, worker_pid: int, messages: int, descriptors: int) -
                 name, args = unpack(pipe.receive())
                 result = pack(pkgutil.resolve_name(name)(rank, *args))
         except BaseException as error:
-            # Tell first, and hold the communicator open, so that no peer's error can arrive sooner.
+            # Report the failure with the communicator still open, so that no peer's error can arrive sooner.
             pipe.send(failure(error, pipe.round))
             signal.pause()
             raise

@@ -29,7 +29,7 @@ from dtrain.rank.pipe import Pipe
 from dtrain.rank.state import Rank, View
 from dtrain.system import gpu
 
-_CHECKPOINT_SHARE = 0.005  # of the time spent boosting
+_CHECKPOINT_SHARE = 0.005  # the share of boosting time that checkpoints may take
 
 
 @dataclass(frozen=True)
@@ -66,8 +66,8 @@ def boost(
 ) -> Progress | None:
     """Train with the ranks of `group`, or alone. The first rank returns the result.
 
-    `keys` are those of the training matrix and then of the evaluation sets. With `lockstep`, each round waits for the
-    driver's word.
+    `keys` are those of the training matrix and then of the evaluation sets. With `lockstep`, the driver says after
+    each round whether to stop.
     """
     if has_user_code := spec.callbacks or spec.objective or any(map(callable, spec.metrics)):
         rank.note_user_modules()  # now as well as at the end, since a file may be replaced during the fit
@@ -88,7 +88,7 @@ def boost(
     if start is not None:  # XGBoost 3.2 seeds the process's generator only for a new booster
         xgboost.Booster({"seed": spec.seed, "nthread": 1}, [train]).save_config()
     rounds = _Rounds(rank.pipe, spec, evals, configured, resume, lockstep)
-    # Left open if anything raises: closing it would wait for peers, and break their allreduce.
+    # The communicator stays open if anything raises: closing it would wait for peers, and break their allreduce.
     communicator = None
     if group is not None:  # `coll_cfg.worker_port` may be a function, to be called here
         communicator = collective.CommunicatorContext(**{k: v() if callable(v) else v for k, v in group.items()})
@@ -118,7 +118,7 @@ def boost(
 
 
 def _correct_margins(rank: Rank, start: xgboost.Booster, view: View, train: xgboost.DMatrix, threads: int) -> bool:
-    """A model with other cuts scores a binned matrix wrongly. If `start` does, add the difference as a base margin."""
+    """Correct the base margin if `start`, with its other cuts, scores the binned matrix wrongly. Return True if so."""
     start.set_param({"nthread": threads, "device": "cpu"})
     options: dict[str, Any] = {"validate_features": False}
     true = np.concatenate(
@@ -127,7 +127,7 @@ def _correct_margins(rank: Rank, start: xgboost.Booster, view: View, train: xgbo
             for block in rank.blocks(view)
         ]
     )
-    # Copies, since a booster caches its scores of a matrix.
+    # Predict with copies, since a booster caches its scores of a matrix.
     if np.array_equal(true, start.copy().predict(train, output_margin=True, **options)):
         return False
     train.set_base_margin(np.zeros_like(true))
@@ -136,7 +136,7 @@ def _correct_margins(rank: Rank, start: xgboost.Booster, view: View, train: xgbo
 
 
 def _metric_settings(booster: xgboost.Booster) -> tuple[list[dict[str, Any]], str]:
-    """A booster's metrics in its own order, and whether its default metric is turned off."""
+    """Return a booster's metrics in its own order, and whether its default metric is turned off."""
     learner = json.loads(booster.save_config())["learner"]
     return learner["metrics"], learner["learner_train_param"]["disable_default_eval_metric"]
 
@@ -164,7 +164,7 @@ def _objective(rank: Rank, function: Callable[..., Any]) -> Callable[[Array, xgb
 
 
 class _Rounds(TrainingCallback):
-    """The only callback that XGBoost sees. It stops at the first that says so; here all get their say."""
+    """Runs all of a fit's callbacks as one, since XGBoost would skip those after the first that asks to stop."""
 
     def __init__(
         self,
@@ -194,7 +194,7 @@ class _Rounds(TrainingCallback):
         return Progress(self.done, pickle.dumps(booster), history)
 
     def result(self, booster: xgboost.Booster) -> Progress:
-        """The finished booster, with the metrics that plain XGBoost's would have."""
+        """Return the finished fit, with the booster's metrics set as plain XGBoost would have them."""
         if self._pooled:
             _set_metrics(booster, self._metrics, self._no_default)
         return self.progress(booster)

@@ -1,4 +1,4 @@
-"""An exception in a rank, as the kind of failure that it stands for."""
+"""Classifies an exception in a rank as a kind of failure."""
 
 import re
 import traceback

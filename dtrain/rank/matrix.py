@@ -31,7 +31,7 @@ _FIELDS = {
 def begin(
     rank: Rank, keys: Sequence[str], view: View, spare_bytes: int, config: Mapping[str, Any]
 ) -> tuple[dict[str, Counter[str]], Census]:
-    """Count the training rows, whose key is the first, and give the unseen categories of each matrix that is built.
+    """Return the unseen categories of each matrix already built, and a census of the training rows, `keys[0]`.
 
     Other fits' matrices stay only if the whole rank is smaller than `spare_bytes`. XGBoost's global `config`
     holds until the turn ends.
@@ -86,13 +86,13 @@ def build_binned(
 
 
 def _pages(blocks: Iterator[Block], cells: int) -> Iterator[Block]:
-    """For each page, XGBoost keeps 32 KiB in memory for each node of a tree's widest level. So they must be few."""
+    """Join blocks into few, large pages: for each page, XGBoost keeps 32 KiB for each node of a tree's widest level."""
     for parts in constrained_batches(blocks, cells, get_len=lambda block: block.x.size, strict=False):
         yield Block(0, stack([part.x for part in parts]), _joined([part.roles for part in parts]))
 
 
 def build_raw(rank: Rank, key: str, view: View, like: Mapping[str, int], named: bool, threads: int) -> Counter[str]:
-    """Keep the values as they are: for evaluation, which bins would falsify, and for other tree methods.
+    """Build a matrix of unbinned values, for evaluation, which bins would falsify, and for other tree methods.
 
     `like` gives the width of each role, for a rank that must make up a row. Returns how many cells of each
     column hold a category that the model doesn't know.
@@ -109,7 +109,7 @@ def build_raw(rank: Rank, key: str, view: View, like: Mapping[str, int], named: 
 
 
 def _padding(schema: Schema, like: Mapping[str, int]) -> Block:
-    """XGBoost's metrics need a row on every rank, so one of weight zero stands in."""
+    """Make one row of weight zero, since XGBoost's metrics need a row on every rank."""
     roles = {role: np.ones((1, width) if width > 1 else 1, np.float32) for role, width in like.items()}
     roles["weight"] = np.zeros(1, np.float32)
     return Block(0, np.full((1, len(schema.features)), np.nan, np.float32), roles)
@@ -137,7 +137,7 @@ def _joined(parts: Iterable[Mapping[str, Array]]) -> dict[str, Array]:
 
 
 class _Feeder(xgboost.DataIter):
-    """XGBoost goes through the blocks three times. Labels and the like are noted in the first."""
+    """Feeds blocks to XGBoost, which goes through them three times. The first pass collects their roles."""
 
     def __init__(
         self, blocks: Callable[[], Iterator[Block]], schema: Schema, cache_prefix: str | None, on_gpu: bool
@@ -159,7 +159,7 @@ class _Feeder(xgboost.DataIter):
             self._noting = False
             return False
         if self._noting:
-            # Copies, or each would keep its whole batch in memory.
+            # Copy the roles, or each would keep its whole batch in memory.
             self._roles.append({role: column.copy() for role, column in block.roles.items()})
         # What CuPy can't hold (names of categories, sparse rows) is binned here, and XGBoost moves the bins.
         x = block.x
@@ -176,7 +176,7 @@ class _Feeder(xgboost.DataIter):
 
 
 def _by_row(x: Matrix) -> Matrix:
-    """XGBoost bins a full CSR matrix a third quicker than an array, and a sixth quicker than Arrow's columns."""
+    """Convert to a full CSR matrix, which XGBoost bins a third quicker than an array and a sixth quicker than Arrow."""
     return sparse.csr_matrix((x.ravel("C"), *_full_indices(*x.shape)), shape=x.shape)
 
 
@@ -186,7 +186,7 @@ def _full_indices(rows: int, width: int) -> tuple[Array, Array]:
 
 
 def _named(x: Array, schema: Schema) -> Any:
-    """A table with the categories' names, which XGBoost stores in the model to recode any frame by."""
+    """Return a table with the categories' names, which XGBoost stores in the model and uses to recode any frame."""
     import pyarrow as pa
 
     columns = {}

@@ -24,7 +24,7 @@ def total(values: Array) -> Array:
 
 
 def gather(values: Array) -> Array:
-    """Every rank's rows, in rank order, on every rank."""
+    """Return all ranks' rows, in rank order. Every rank gets them."""
     lengths = np.zeros(collective.get_world_size(), np.int64)
     lengths[collective.get_rank()] = len(values)
     lengths = total(lengths)
@@ -35,7 +35,7 @@ def gather(values: Array) -> Array:
 
 
 def area(name: str, scores: Array, label: Array, weight: Array | None) -> tuple[float, float]:
-    """The area under the ROC or precision-recall curve as XGBoost defines it, and the positives' weight.
+    """Return the area under the ROC or precision-recall curve as XGBoost defines it, and the positives' weight.
 
     A row with the label 0.8 counts as 0.8 of a positive and 0.2 of a negative.
     """
@@ -51,7 +51,7 @@ def area(name: str, scores: Array, label: Array, weight: Array | None) -> tuple[
     thresholds = np.unique(gather(chosen))
 
     def below(values: Array, mass: Array) -> Array:
-        """The weight under each threshold and up to it, in turn."""
+        """Return the weight below each threshold and the weight up to and including it, interleaved."""
         places = [np.searchsorted(values, thresholds, "left"), np.searchsorted(values, thresholds, "right")]
         return np.concatenate([[0], mass[np.column_stack(places).ravel()], mass[-1:]])
 
@@ -73,7 +73,7 @@ def _precision_integral(found: Array, wrong: Array, more_found: Array, more_wron
 
 
 def _cumulative(scores: Array, share: Array, weight: Array | None) -> tuple[Array, Array]:
-    """The sorted scores of the rows that have a share in a class, and their running weight in it."""
+    """Return the sorted scores of the rows that have a share in a class, and their running weight in it."""
     chosen = share != 0
     scores, mass = scores[chosen], share[chosen] if weight is None else share[chosen] * weight[chosen]
     if (mass == 1).all():
@@ -120,7 +120,7 @@ class Evaluation:
         return rows, gather(self._label[:rows]), weights if weights.size else None, sizes
 
     def prepare_custom(self, scores: Array) -> Callable[[Callable[..., Any]], float]:
-        """Gather all the rows, and return what applies a metric in scikit-learn's style to them."""
+        """Gather all ranks' rows, and return a function that applies a metric in scikit-learn's style to them."""
         rows, label, weight, sizes = self._everyone
         scores = gather(scores[:rows])
 

@@ -52,7 +52,7 @@ class Pipe:
 
     @contextmanager
     def user_code(self, name: str) -> Iterator[None]:
-        """Mark code that isn't dtrain's or XGBoost's, so that a stall there can be laid at its door."""
+        """Mark code that isn't dtrain's or XGBoost's, so that a stall there can be blamed on it."""
         self._user_code = (name, time.monotonic())
         try:
             yield

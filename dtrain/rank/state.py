@@ -47,14 +47,14 @@ class View:
 
 @dataclass(frozen=True)
 class Block:
-    seed: int  # the same wherever the block is
+    seed: int  # the same whichever rank holds the block
     x: Matrix
     roles: dict[str, Array]
 
 
 @dataclass(frozen=True)
 class Census:
-    """The first pass over a rank's training rows."""
+    """The counts from the first pass over a rank's training rows."""
 
     rows: int
     blocks: int
@@ -86,7 +86,7 @@ class Rank:
         self._user_modules |= freshness.stamps(sys.modules.keys() - self._own_modules - self._user_modules.keys())
 
     def tidy(self, live: frozenset[str]) -> tuple[frozenset[str], dict[str, freshness.Stamp]]:
-        """Forget all but what comes from the live shards. Returns those still in use, and the user's modules."""
+        """Drop all that doesn't come from the live shards. Return the shards still in use, and the user's modules."""
         if self.tracker is not None:
             os._exit(0)  # its fit was cancelled, and a tracker that nobody has joined can't be freed
         self.model = None
@@ -96,7 +96,7 @@ class Rank:
         return frozenset().union(*(cached.shards for cached in self.matrices.values())), self._user_modules
 
     def cache_prefix(self, key: str) -> str:
-        """Where XGBoost may keep a matrix on disk. The worker removes the folder when this process ends."""
+        """Return the path prefix for an on-disk matrix. The worker removes the folder when this process ends."""
         scratch.claim(self._cache_folder)
         return str(self._cache_folder / key)
 
@@ -106,7 +106,7 @@ class Rank:
         return batch
 
     def blocks(self, view: View, unseen: Counter[str] | None = None) -> Iterator[Block]:
-        """A block is a batch or, for a ranker, a bucket of whole groups in order."""
+        """Yield a view's rows in blocks. A block is a batch or, for a ranker, a bucket of whole groups in order."""
         schema = view.schema
         slots = sorted(view.slots, key=lambda slot: (slot.bucket or 0, slot.start))
         for seed, members in groupby(slots, lambda slot: slot.start if slot.bucket is None else slot.bucket):

@@ -22,7 +22,7 @@ from dtrain.read.encode import Encoder
 from dtrain.read.graphs import Evaluation, Graph, is_array, joint_graph
 from dtrain.read.tables import Parts, Tables, is_pandas
 
-FEATURES = "features"  # their name in a graph, beside the roles
+FEATURES = "features"  # the name of the features in a graph, beside those of the roles
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class StreamedCollections(Tables):
 
     def __init__(self, graph: Graph, features: Any, roles: Mapping[str, Any], name: str) -> None:
         self.graph = graph
-        self.evaluation: Evaluation  # of the latest pass
+        self.evaluation: Evaluation  # the latest pass's run of the graph
         parts = {key: Parts(partial(self._partitions, key)) for key in graph.keys}
         super().__init__(parts.get(FEATURES, features), {r: parts.get(r, c) for r, c in roles.items()}, name)
 

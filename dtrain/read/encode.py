@@ -52,7 +52,7 @@ class Encoder:
         self.profile = Profile()
 
     def select(self, names: Sequence[str] | None, width: int, where: str) -> Sequence[int]:
-        """The positions of the columns to keep, in the order to keep them in."""
+        """Return the positions of the columns to keep, in the order to keep them in."""
         if names is not None and len(set(names)) < len(names):
             twice = [name for name, count in Counter(names).items() if count > 1]
             raise InputError(f"More than one column of {where} is named {listing(twice)}.")
@@ -65,7 +65,7 @@ class Encoder:
         return same_columns(self.profile.columns, names or positional_names(width), where)
 
     def kept_names(self, names: Sequence[str] | None) -> tuple[str, ...] | None:
-        """The names that the selected columns go by."""
+        """Return the names that the selected columns go by."""
         if self.schema is not None:
             return tuple(self.schema.columns)
         if self.profile.rows:
@@ -75,7 +75,7 @@ class Encoder:
     def dense(
         self, names: tuple[str, ...] | None, columns: Sequence[Any] | Array, roles: Mapping[str, Any], origin: Origin
     ) -> Batch:
-        """Encode selected columns: a sequence of them, or an array of numbers with one in each row."""
+        """Encode the selected columns, given as a sequence or as an array of numbers whose rows are the columns."""
         titles = names or positional_names(len(columns))
         special: dict[int, Column] = {}
         zoned: dict[int, Zoned] = {}
@@ -212,7 +212,7 @@ def _checked(role: str, column: Column, origin: Origin) -> Column:
 
 
 def _group_ids(column: Column) -> Array:
-    """64 bits for each id: XGBoost's own query ids have 32, and a float32 has 24."""
+    """Return a 64-bit id for each row's group. XGBoost's own query ids have only 32 bits, and a float32 has 24."""
     if isinstance(column, Coded):
         hashes = [xxhash.xxh3_64_intdigest(name.encode()) for name in column.names.to_pylist()]
         ids: Array = np.array(hashes, np.uint64).view(np.int64)[column.codes]

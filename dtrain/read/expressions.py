@@ -108,7 +108,7 @@ def _as_tasks(step: Any) -> Any:
 
 
 def _optimise(root: Any, on_client: bool) -> Any:
-    """Take the steps of Dask's `optimize` but for tuning, which merges partitions by the columns that are read."""
+    """Optimise as Dask's `optimize` does, but skip tuning, which merges partitions by the columns that are read."""
     root = root.simplify()
     if not on_client:
         # These rows will be scattered, and the caller's own tasks must not come to depend on that copy.
@@ -117,7 +117,7 @@ def _optimise(root: Any, on_client: bool) -> Any:
 
 
 def _with_task_shuffles(root: Any, on_client: bool) -> Any:
-    """Replace the shuffles that can't run there: peer-to-peer needs workers, and one on disk needs one machine."""
+    """Use task shuffles in place of those on disk, which need one machine, and, on the client, of peer-to-peer ones."""
 
     def replacement(step: Any) -> Any:
         if isinstance(step, DiskShuffle) or (on_client and isinstance(step, P2PShuffle)):

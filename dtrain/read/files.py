@@ -58,7 +58,7 @@ class Files:
             object.__setattr__(self, name, (value,) if isinstance(value, str | int | os.PathLike) else tuple(value))
 
     def find(self) -> tuple[list[File], list[str]]:
-        """The files, and notes on any that a folder holds besides."""
+        """Return the files, and notes on any in a folder that were passed over."""
         assert isinstance(self.paths, tuple)
         return expand([os.fspath(path) for path in self.paths])
 
@@ -98,7 +98,7 @@ class FileSource:
         return (batch for batch, _ in self.pieces_with_kept(encoder))
 
     def pieces_with_kept(self, encoder: Encoder) -> Iterator[tuple[Batch, dict[str, Any]]]:
-        """Each piece, with the columns named in `keep` as they stand in the file."""
+        """Yield each piece, with the columns named in `keep` as they stand in the file."""
         encoder.profile.notes.update(self._notes)
         reading = _Reading(self._options, self._request, encoder)
         if self._first is not None:
@@ -253,7 +253,7 @@ class _Reading:
                 return cells.read_categories(block.columns[name], self._schema.categories[title])
             return cells.read(title, block.columns[name], formats.get(title, ColumnFormat()), block.origin)
 
-        if label in block.textual:  # again, for a number that means missing
+        if label in block.textual:  # drop unlabeled rows again, since a number may mean missing
             block = self._labeled(block, read(role_titles["label"], label, self._role_cells["label"]))
             if not len(block.origin.rows):
                 return None

@@ -18,8 +18,8 @@ class FolderColumn:
     """One key's value for all the rows of a file."""
 
     text: str | None
-    whole_numbers: bool = False  # every file's value is one
-    # Whether it is a feature, unless left out, of Parquet and of other files. If not, it is read only when it is named.
+    whole_numbers: bool = False  # the value is a whole number for every file
+    # Whether the column is a feature by default, in Parquet and in other files. If not, it is read only when named.
     parquet_feature: bool = True
     text_feature: bool = True
 

@@ -36,8 +36,8 @@ class Request:
 class Layout:
     """One file's columns, by what is done with them."""
 
-    names: Sequence[str]  # of the columns in the file itself
-    numbered: Sequence[str]  # those and the folders' columns, in the order that positions count
+    names: Sequence[str]  # the columns in the file itself
+    numbered: Sequence[str]  # the file's and the folders' columns, in the order that positions count
     header: bool
     roles: Mapping[str, str]
     features: Sequence[str]

@@ -97,7 +97,7 @@ def _safe_rows(reader: Any, groups: Sequence[Any], text: Sequence[str], most: in
     """Return how many rows can be decoded at once. `reader` gives the `text` columns as dictionaries."""
     places = [place for place, column in enumerate(reader.schema) if column.path in text]
     rows, short_bytes = most, _SHORT_CELL_BYTES * len(text)
-    longest: dict[tuple[str, int], int] = {}  # by column and KiB stored, to spare a look at each of many like groups
+    longest: dict[tuple[str, int], int] = {}  # keyed by column and KiB stored, so like groups are read only once
     for number, group in enumerate(groups if text else ()):
         if not group.num_rows:
             continue

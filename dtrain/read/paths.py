@@ -19,7 +19,7 @@ from dtrain.errors import InputError, listing
 from dtrain.read.folders import FolderColumn, folder_columns, folder_values
 from dtrain.read.stamp import Stamp
 
-LONGEST_ROW_BYTES = 1 << 21  # of a delimited file; a row of over half of this may be refused
+LONGEST_ROW_BYTES = 1 << 21  # in a delimited file; a row of over half this size may be refused
 _DATA_SUFFIXES = {".csv", ".tsv", ".tab", ".parquet", ".parq", ".pq", ".libsvm", ".svm", ".part"}
 _ARROW_CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
 _READ_ERRORS = (OSError, EOFError, UnicodeError, pa.ArrowException, lzma.LZMAError, zlib.error, zipfile.BadZipFile)
@@ -36,7 +36,7 @@ class File:
 
     @contextmanager
     def open(self) -> Iterator[tuple[IO[bytes], Callable[[], float]]]:
-        """The bytes, uncompressed, and a function that gives the share of the file read."""
+        """Yield a stream of the uncompressed bytes, and a function that gives the share of the file read."""
         suffix = PurePosixPath(self.path).suffix.lower()
         with self.system.open(self.path, "rb") as raw:
             stream = lzma.LZMAFile(raw) if suffix == ".xz" else raw  # noqa: SIM115
@@ -83,7 +83,10 @@ class File:
 
 
 def expand(paths: Sequence[str]) -> tuple[list[File], list[str]]:
-    """Files in the order given, and by name within a glob or folder, with part-2 before part-10."""
+    """Return the files, and notes on any passed over.
+
+    They are in the order given, and by name within a glob or folder, with part-2 before part-10.
+    """
     files: list[File] = []
     notes: list[str] = []
     inner_keys: set[str] = set()

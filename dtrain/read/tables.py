@@ -40,7 +40,7 @@ class Tables:
     """Features, with roles that are columns of their own or names of the features' columns."""
 
     def __init__(self, features: Any, roles: Mapping[str, Any], name: str = "X", *, strict_index: bool = False) -> None:
-        """With `strict_index`, as for parts, pandas indexes must be equal, since the whole isn't in view."""
+        """With `strict_index`, pandas indexes must be equal, as for `Parts`, since only part of the data is in view."""
         self.name, self._strict_index = name, strict_index
         self.on_part: Callable[[Any], None] = lambda table: None
         self.progress: float | None = None
@@ -222,7 +222,7 @@ def _get(table: Any, position: int) -> Any:
 
 
 def _columns(table: Any, kept: list[int]) -> Any:
-    """The kept columns: as one array if all are plain numbers, which is much quicker for wide tables."""
+    """Return the kept columns, as one array if all are plain numbers, which is much quicker for wide tables."""
     if isinstance(table, pa.Table):
         return [table.column(position) for position in kept]
     if kept != list(range(table.shape[1])):

@@ -40,7 +40,7 @@ class WorkerShare:
     rows: int
     threads: int
     budget_bytes: int
-    estimate_bytes: int  # of its rank's peak
+    estimate_bytes: int  # its rank's estimated peak
     gpu_budget_bytes: int | None = None
     gpu_estimate_bytes: int | None = None
 
@@ -61,12 +61,12 @@ class Facts:
     versions: dict[str, str] = field(default_factory=lambda: dict(versions()))
 
     def fail(self, error: BaseException) -> None:
-        """Record the error, and have it carry this report. Ctrl-C and a callback's own error do too."""
+        """Record the error, and attach this report to it, even if it is Ctrl-C or a callback's own error."""
         self.status, self.message = type(error).__name__, str(error)
         vars(error)["report"] = self
 
     def to_dict(self) -> dict[str, Any]:
-        """The report as strict JSON's types."""
+        """Return the report in the types of strict JSON."""
         return dict(jsonable({"kind": self.kind, "format": FORMAT_VERSION, **asdict(self)}))
 
 
@@ -95,7 +95,7 @@ class FitFacts(Facts):
 
     @property
     def final_round(self) -> Round | None:
-        """The round that the model stands at."""
+        """The best round or, if there is none, the last."""
         best = [done for done in self.rounds if done.index == self.best_round] or self.rounds[-1:]
         return best[0] if best else None
 
@@ -144,7 +144,7 @@ class Iteration:
 
 @dataclass(frozen=True)
 class Growth:
-    """One process's slopes after warm-up, each per fit."""
+    """How much one process grows in each fit after warm-up."""
 
     process: str
     first_rss_bytes: int
@@ -152,7 +152,7 @@ class Growth:
     rss_bytes: float
     threads: float
     descriptors: float
-    leaks: list[str]  # which of the three, in words
+    leaks: list[str]  # describes each of the three measures that leaks
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Live progress in a notebook, as plain HTML that needs no widgets. It goes when the call ends."""
+"""Live progress in a notebook, as plain HTML that needs no widgets. It is cleared when the call ends."""
 
 from __future__ import annotations
 

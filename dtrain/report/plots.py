@@ -26,13 +26,13 @@ _FAULT = "#b3261e"
 
 class _Figure(Figure):
     def _repr_png_(self) -> bytes:
-        """So that a notebook shows it without pyplot, which would keep every figure alive."""
+        """Render as PNG, so that a notebook shows the figure without pyplot, which would keep every figure alive."""
         self.savefig(image := io.BytesIO(), format="png")
         return image.getvalue()
 
 
 def charts(report: Facts) -> dict[str, list[Chart]]:
-    """By heading."""
+    """Return a report's charts, grouped by heading."""
     found: dict[str, list[Chart]] = {}
     if isinstance(report, SoakFacts):
         if report.iterations:
@@ -58,7 +58,7 @@ def figure(report: Facts) -> Figure:
 
 
 def data_url(group: Sequence[Chart]) -> str:
-    """For an <img>, in which nothing can run."""
+    """Draw charts as an SVG data URL for an <img>, in which no script can run."""
     return "data:image/svg+xml;base64," + base64.b64encode(svg_text(_drawn(group)).encode()).decode()
 
 
@@ -80,7 +80,7 @@ def _drawn(group: Sequence[Chart]) -> Figure:
                 frameon=False,
                 fontsize=_TEXT_POINTS,
             )
-        # On each text, since Matplotlib's settings are shared with the user's own figures.
+        # Style each text itself, since Matplotlib's settings are shared with the user's own figures.
         for text in axes.findobj(Text):
             text.set_fontsize(_TITLE_POINTS if text is axes.title else _TEXT_POINTS)
             text.set_parse_math(False)  # a "$" in a name is only that
@@ -88,7 +88,7 @@ def _drawn(group: Sequence[Chart]) -> Figure:
 
 
 def _workers(report: FitFacts) -> list[str]:
-    """The largest first."""
+    """Return the workers' names, starting with the one whose peak memory, with its rank's, is largest."""
     peaks = report.peak_rss_bytes
     names = [process.removeprefix("worker ") for process in peaks if process.startswith("worker ")]
     return sorted(names, key=lambda name: -peaks[f"worker {name}"] - peaks.get(f"rank {name}", 0))
@@ -124,7 +124,10 @@ def _gpu_memory(report: FitFacts, axes: Axes) -> None:
 
 
 def _frame_memory(report: FitFacts, axes: Axes, title: str, budgets: set[int]) -> None:
-    """A limit far above the curves would flatten them, so it is only named."""
+    """Add the limits, faults and labels to a memory chart.
+
+    A limit far above the curves would flatten them, so it is only named in the title.
+    """
     top = axes.get_ylim()[1]
     for budget in sorted(size / _MIB for size in budgets)[:3]:
         if near := budget < 4 * top:

@@ -15,7 +15,7 @@ _MOST_SAMPLES = 1000
 
 
 class Display:
-    """Shows a call as it goes. This one only logs."""
+    """Shows a call's progress. This base class only logs."""
 
     def phase(self, name: str, total: float | None) -> None:
         logger.debug("Phase %s", name)
@@ -24,13 +24,13 @@ class Display:
         pass
 
     def refresh(self, rss_bytes: Mapping[str, int]) -> None:
-        """Called at least every tick, in the caller's thread."""
+        """Show the memory in use. This is called at least every tick, in the caller's thread."""
 
     def note(self, text: str) -> None:
         logger.warning("%s", text)
 
     def decided(self, report: FitFacts) -> None:
-        """The task, rows and features are now known."""
+        """Show the task, rows and features, which are now known."""
 
     def close(self) -> None:
         pass

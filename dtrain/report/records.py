@@ -21,13 +21,13 @@ __all__ = ["CrossValidationReport", "FitReport", "Memory", "Recovery", "Report",
 
 class Report(Facts):
     def to_frame(self) -> pd.DataFrame:
-        """A row for each round, fold or iteration."""
+        """Return a frame with a row for each round, fold or iteration."""
         from dtrain.report.frames import frame
 
         return frame(self)
 
     def plot(self) -> Figure:
-        """Memory over time, and the learning curves."""
+        """Draw memory over time, and the learning curves."""
         from dtrain.report.plots import figure
 
         return figure(self)

@@ -43,7 +43,7 @@ def describe_metrics(done: Round) -> str:
 
 
 def largest(rss_bytes: Mapping[str, int]) -> str:
-    """Of each kind of process."""
+    """Describe the largest RSS of each kind of process."""
     sizes: dict[str, int] = {}
     for process, rss in rss_bytes.items():
         sizes[process.split()[0]] = max(rss, sizes.get(process.split()[0], 0))
@@ -64,7 +64,7 @@ def verdict(report: Facts) -> str:
 
 
 def fit_facts(report: FitFacts) -> dict[str, str]:
-    """What isn't known yet is left out."""
+    """Return a fit's main facts as text, by heading, leaving out those that aren't known yet."""
     facts = {}
     if report.task is not None:
         classes = f", {len(report.classes)} classes: {listing(report.classes)}" if report.classes else ""
@@ -161,7 +161,7 @@ def _soak_verdict(report: SoakFacts) -> str:
 
 
 def iteration_line(done: Iteration | None) -> str:
-    """One line of the live table, or its header. Where there are several of a kind, it shows the largest."""
+    """Return one line of the live table, or its header for None. It shows the largest process of each kind."""
     kinds = ("client", "scheduler", "worker", "rank")
     cells = ["#", "seconds", "metric", *kinds, "threads", "descriptors"]
     if done is None:

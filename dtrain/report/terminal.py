@@ -68,7 +68,7 @@ class Terminal(Display):
             self.console.print(_rendered(rows))
 
     def note(self, text: str) -> None:
-        if text not in self._notes:  # each fold of a cross-validation has the same
+        if text not in self._notes:  # each fold of a cross-validation repeats the same notes
             self._notes.add(text)
             self.console.print(printable(f"Note: {text}"), style="yellow")
 

@@ -26,7 +26,7 @@ _CLIENT_FAULTS = ["kill client", "interrupt client"]
 
 
 class OwnCluster:
-    """Real processes on loopback, with TLS."""
+    """A cluster of real processes on loopback, with TLS."""
 
     def __init__(self, folder: Path, workers: int | None, on_gpu: bool) -> None:
         self.launcher = Launcher(folder / "scheduler.json")

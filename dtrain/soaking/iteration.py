@@ -31,7 +31,7 @@ class Outcome:
     seconds: float
     metric_name: str
     metric: float
-    scores: Array  # of rows from all over the data, to compare between iterations
+    scores: Array  # the scores of rows from all over the data, to compare between iterations
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Workload:
         return model.evals_result(), np.asarray(scores)
 
     def for_stock(self) -> Workload:
-        """The same rows as a pandas frame of numbers, which is what xgboost.dask's users have."""
+        """Return this workload with its rows as a pandas frame of numbers, which is what xgboost.dask's users have."""
         import pandas as pd
 
         from dtrain.read.source import open_source
@@ -90,7 +90,7 @@ class Workload:
 
 
 def higgs_shaped(rows: int, seed: int = 0) -> tuple[Any, Any]:
-    """28 float64 features and a noisy binary label. The data is made up; only its shape is HIGGS's."""
+    """Make up 28 float64 features and a noisy binary label. Only the shape of the data is HIGGS's."""
     import pandas as pd
 
     rng = np.random.default_rng(seed)

@@ -13,7 +13,7 @@ from dtrain.system import gpu
 
 
 def _probes() -> tuple[Callable[..., Any], ...]:
-    """Nested, so that they travel by value to a scheduler without dtrain."""
+    """Return the probes. They are nested functions, so that they travel by value to a scheduler without dtrain."""
 
     def usage(children: bool = False) -> list[tuple[int, ...]]:
         import contextlib

@@ -10,7 +10,7 @@ _LONGEST_TICK_SECONDS = 0.5
 
 
 class Clock:
-    """Seconds for which a watcher has been awake, so that it blames nobody for its own suspension."""
+    """Counts the seconds for which a watcher has been awake, so that it blames nobody for its own suspension."""
 
     def __init__(self) -> None:
         self._read_at = time.monotonic()
@@ -24,7 +24,7 @@ class Clock:
 
 
 class Activity:
-    """When a process last worked: it used over `share` of a core, or mostly stood waiting for one."""
+    """Tracks when a process last worked: when it used over `share` of a core, or mostly stood waiting for one."""
 
     def __init__(self, share: float, now: float) -> None:
         self.worked_at = now

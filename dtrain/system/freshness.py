@@ -27,7 +27,7 @@ def is_stale(imported: Mapping[str, Stamp]) -> bool:
 
 
 def _stamp(origin: str) -> Stamp:
-    """A module inside a ZIP goes by the archive, and a deleted one by its folder."""
+    """Describe a module's file. A module inside a ZIP goes by the archive, and a deleted one by its folder."""
     path = Path(origin).absolute()
     status = next(each for each in (path, *path.parents) if each.exists()).stat()
     return str(path), status.st_ctime_ns, status.st_size

@@ -22,7 +22,7 @@ class Gpu:
     total_bytes: int
 
     def used_bytes(self) -> int | None:
-        """By all processes, since NVML's figures for each are wrong in containers."""
+        """Return the memory that all processes use on this GPU. NVML's figures by process are wrong in containers."""
         import pynvml
 
         with suppress(pynvml.NVMLError):
@@ -38,7 +38,7 @@ def wanted(device: object) -> bool:
 
 @cache
 def visible() -> list[Gpu]:
-    """This process's GPUs, in the order of CUDA_VISIBLE_DEVICES. A worker's rank uses the first."""
+    """Return this process's GPUs, in the order of CUDA_VISIBLE_DEVICES. A worker's rank uses the first."""
     try:
         import pynvml
     except ImportError:
@@ -58,7 +58,10 @@ def visible() -> list[Gpu]:
 
 
 def configure(booster: Any, on_gpu: bool) -> None:
-    """Where CUDA doesn't work, XGBoost only warns and uses the CPU, even with `fail_on_invalid_gpu_id`."""
+    """Set a booster's device, and raise if it can't use the GPU.
+
+    Where CUDA doesn't work, XGBoost only warns and uses the CPU, even with `fail_on_invalid_gpu_id`.
+    """
     booster.set_param({"device": "cuda" if on_gpu else "cpu"})
     if on_gpu and json.loads(booster.save_config())["learner"]["generic_param"]["device"] == "cpu":
         raise RuntimeError("XGBoost can't use the GPU. Its CUDA version may be newer than the driver's.")
@@ -79,7 +82,7 @@ def is_on_device(value: object) -> bool:
 
 
 def on_host(value: Any) -> Any:
-    """cuDF as pandas, CuPy as NumPy or SciPy, and anything else as it is."""
+    """Convert cuDF to pandas and CuPy to NumPy or SciPy. Return anything else as it is."""
     if not is_on_device(value):
         return value
     return value.to_pandas() if hasattr(value, "to_pandas") else value.get()

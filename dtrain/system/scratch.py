@@ -10,13 +10,13 @@ from pathlib import Path
 
 import psutil
 
-# With the host, since a lock may not be seen from another host that shares the disk.
+# The name includes the host, since a lock may not be seen from another host that shares the disk.
 _PREFIX = f"dtrain-cache-{socket.gethostname()}-"
 _NETWORK = ("nfs", "lustre", "gpfs", "beegfs", "cifs", "smb", "ceph", "glusterfs", "panfs", "wekafs", "sshfs")
 
 
 def unfit(directory: str) -> str | None:
-    """Why a directory is a poor place for shards, if it is."""
+    """Return why a directory is a poor place for shards, or None if it isn't."""
     path = Path(directory).resolve()
     mounts = [mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)]
     kind = max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""

@@ -20,7 +20,7 @@ class Unanswered:
 
 
 def unanswered(process: psutil.Process) -> Unanswered | None:
-    """A connection that a firewall or a broken link has blocked. XGBoost itself would only wait.
+    """Find a connection that a firewall or a broken link has blocked. XGBoost itself would only wait.
 
     A peer that is merely frozen doesn't count, since its kernel still answers.
     """
@@ -38,7 +38,7 @@ def unanswered(process: psutil.Process) -> Unanswered | None:
 
 
 def is_free(port: int) -> bool:
-    """For XGBoost, which doesn't set SO_REUSEADDR."""
+    """Return whether XGBoost, which doesn't set SO_REUSEADDR, could bind this port."""
     with suppress(OSError), socket.socket() as trial:
         trial.bind(("", port))
         return True

@@ -30,7 +30,7 @@ _CLOCK_AND_ZONE = rf"(\d:\d\d(:\d\d(\.\d+)?)?) ?{_ZONE}$"
 
 
 def plausible(cells: pa.Array) -> bool:
-    """Whether most cells name a real day. 18.00.00 has the shape of a date, but is a time."""
+    """Return whether most cells name a real day. 18.00.00 has the shape of a date, but is a time."""
     sample = cells[:200]
     return any(parse(sample, order)[0].null_count <= len(sample) / 2 for order in ("dmy", "mdy"))
 

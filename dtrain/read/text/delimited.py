@@ -35,7 +35,7 @@ class Delimited:
         self._width = max(dialect.width, len(self.names))
         # The rows that Arrow has set aside for their width, by number. None stands for a blank line.
         self._set_aside: deque[tuple[int, list[str] | None]] = deque()
-        self._refused: tuple[int, int, str] | None = None  # such a row's number, width and text
+        self._refused: tuple[int, int, str] | None = None  # the number, width and text of a refused row
         self._shortest = (self._width, 0)  # the width and number of the shortest row so far
         self._used = dialect.least_width  # how many columns there are up to the last that has had a value
         self._shape: RowShape | None = None  # made once a cell has spanned lines
@@ -90,7 +90,7 @@ class Delimited:
                     check_quotes(self._file, dialect.encoding, dialect.separator, part_bytes // 8)
                     raise self._file.row_too_long() from None
                 if dialect.sample or not any(words in str(error) for words in ("Empty CSV file", "Could not skip")):
-                    raise  # those two mean a header with nothing under it
+                    raise  # those two errors mean a header with nothing under it
         if self._set_aside:
             yield [pa.array([], pa.string())] * dialect.width, 1.0
 

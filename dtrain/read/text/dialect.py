@@ -50,11 +50,11 @@ class Dialect:
     separator: str
     header: bool
     titles: Sequence[str]  # each column's name, or "" if it has none
-    lines_above: int  # the header, or above the first row if there is no header
+    lines_above: int  # the lines above the header, or above the first row if there is no header
     lines_to_skip: int
-    width: int  # of most rows
+    width: int  # the number of cells in most rows
     least_width: int  # a row may lack the columns past this, if they are empty throughout
-    sample: Sequence[Line]  # of the rows
+    sample: Sequence[Line]  # the first rows of data
 
 
 def sniff(file: File, encoding: str, header: bool | None, expected: Expected) -> Dialect:

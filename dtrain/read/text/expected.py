@@ -1,6 +1,6 @@
 """What a model, or the first of several files, leads one to expect of a file's columns.
 
-With this, a line is told for a header or for data by its own cells, however few rows the file has.
+With this, a line's own cells show whether it is a header or data, however few rows the file has.
 """
 
 from __future__ import annotations
@@ -18,8 +18,8 @@ from dtrain.read.text.cells import CellReader, is_value
 class Expected:
     schema: Schema | None
     habits: FileHabits  # the model's or, without a model, those of the files read so far
-    first_columns: Sequence[str]  # of the first file, unless this is it
-    named_by_caller: frozenset[str]  # in a flag or an argument, with letter case folded
+    first_columns: Sequence[str]  # the first file's columns; empty while that file is read
+    named_by_caller: frozenset[str]  # the columns named in a flag or an argument, with letter case folded
     cells: CellReader
 
     @property
@@ -43,7 +43,10 @@ class Expected:
         return not self.named_by_caller.isdisjoint(folded)
 
     def misfits_and_fits(self, cells: Sequence[str]) -> tuple[int, int] | None:
-        """Count a line's words in columns of values, and the cells that suit their column. None: unknown width."""
+        """Count a line's words in columns of values, and its cells that suit their column.
+
+        Return None if no expected layout has the line's width.
+        """
         if (layout := self.layout(len(cells))) is None:
             return None
         misfits = fits = 0

@@ -84,8 +84,8 @@ class RowShape:
     separator: str
     widths: range
     value_columns: frozenset[int]  # those that hold numbers, dates or the like
-    full_value_columns: frozenset[int]  # those that hold one in every row
-    repeated_words: frozenset[tuple[int, str]]  # with their columns
+    full_value_columns: frozenset[int]  # those that hold such a value in every row
+    repeated_words: frozenset[tuple[int, str]]  # the column and text of each cell that occurs more than once
 
     def check(self, where: str, cells: Sequence[str]) -> None:
         """Refuse a row that spans lines if, were its quotes ordinary characters, each line would be a row."""

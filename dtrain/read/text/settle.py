@@ -172,12 +172,12 @@ class Settler:
 
 
 def _starts_with_number(cells: pa.Array) -> bool:
-    """Tell a column of numbers from one of NaN, which Arrow reads as well but which says nothing of its kind."""
+    """Return whether the cells don't begin with NaN, which Arrow reads as a number but which shows no kind."""
     return bytes(numerals.cell_bytes(cells)[:1]) not in b"nN"
 
 
 def _evident_kind(known: pa.Array, *, may_be_date: bool) -> Kind:
-    """Go by most cells, or by nearly all distinct ones: one word for "unknown" may outnumber the rest."""
+    """Return the kind of most cells, or of nearly all distinct ones: one word for "unknown" may outnumber the rest."""
     distinct = known.unique()
 
     def mostly(pattern: str) -> bool:
