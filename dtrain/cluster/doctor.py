@@ -73,11 +73,11 @@ def examine(cluster: Cluster) -> list[Finding]:
     if scheduler.rss_bytes > (budget := scheduler_budget(scheduler, Limits())) / 2:
         used = f"{format_bytes(scheduler.rss_bytes)} of its {format_bytes(budget)}"
         findings.append(Finding("memory", "warning", f"The scheduler uses {used}. Restart it."))
-    findings += [each for info, host in found for each in _of_worker(info, host)]
+    findings += [each for info, host in found for each in _check_worker(info, host)]
     findings += [
-        *_of_hosts(found),
-        *_of_gpus(found, cluster.on_gpu),
-        *_of_network(cluster, [info for info, _ in found]),
+        *_check_hosts(found),
+        *_check_gpus(found, cluster.on_gpu),
+        *_check_network(cluster, [info for info, _ in found]),
     ]
     releases = ", ".join(f"{name} {version}" for name, version in versions().items())
     gpus = len({info.gpu.uuid for info, _ in found if info.gpu})
@@ -93,7 +93,7 @@ def examine(cluster: Cluster) -> list[Finding]:
     return sorted(findings, key=lambda each: (CHECKS.index(each.check), each.text))
 
 
-def _of_worker(info: WorkerInfo, host: Host) -> Iterator[Finding]:
+def _check_worker(info: WorkerInfo, host: Host) -> Iterator[Finding]:
     name, room = f"Worker {info.name}", info.room_bytes
     if info.paused or room < 3 * RANK_BYTES:
         text = f"{name} has only {format_bytes(max(room, 0))} left for a fit. Release its data, or raise its limit."
@@ -108,7 +108,7 @@ def _of_worker(info: WorkerInfo, host: Host) -> Iterator[Finding]:
         yield Finding("scratch", "warning", f"{name}: {info.scratch} has only {free} free. {advice}")
 
 
-def _of_hosts(found: list[tuple[WorkerInfo, Host]]) -> Iterator[Finding]:
+def _check_hosts(found: list[tuple[WorkerInfo, Host]]) -> Iterator[Finding]:
     by_host: dict[tuple[str, str], list[tuple[WorkerInfo, Host]]] = defaultdict(list)
     for info, host in found:
         by_host[host.name, info.host].append((info, host))
@@ -121,7 +121,7 @@ def _of_hosts(found: list[tuple[WorkerInfo, Host]]) -> Iterator[Finding]:
             yield Finding("workers", "warning", f"{name} has {threads} threads on {cores} cores. Lower --threads.")
 
 
-def _of_gpus(found: list[tuple[WorkerInfo, Host]], needed: bool) -> Iterator[Finding]:
+def _check_gpus(found: list[tuple[WorkerInfo, Host]], needed: bool) -> Iterator[Finding]:
     users = Counter(info.gpu.uuid for info, _ in found if info.gpu)
     for info, host in found:
         name = f"Worker {info.name}"
@@ -138,7 +138,7 @@ def _of_gpus(found: list[tuple[WorkerInfo, Host]], needed: bool) -> Iterator[Fin
             yield Finding("gpu", "warning", f"{name} is idle, yet {format_bytes(used)} of its GPU is taken. {advice}")
 
 
-def _of_network(cluster: Cluster, found: list[WorkerInfo]) -> Iterator[Finding]:
+def _check_network(cluster: Cluster, found: list[WorkerInfo]) -> Iterator[Finding]:
     if cluster.address.startswith("tcp://") and not all(_is_loopback(info.host) for info in found):
         text = "Without TLS, whoever can reach the cluster can run code on it. dtrain cluster up sets TLS up."
         yield Finding("network", "warning", text)
@@ -152,12 +152,14 @@ async def _dial_each_other(driver: Driver, workers: Mapping[str, str]) -> list[F
     """Have each worker listen as a rank would, and try to reach the others."""
     links = await admit.join(driver, workers)
     ports = await asyncio.gather(*(x.request(checkup.listen, x.info.host, x.info.rank_ports) for x in links))
-    doors = [(link, port) for link, port in zip(links, ports, strict=True) if port is not None]
-    problems = [f"Worker {link.name} has no free port. Widen its --ports." for link in set(links) - dict(doors).keys()]
+    listeners = [(link, port) for link, port in zip(links, ports, strict=True) if port is not None]
+    problems = [
+        f"Worker {link.name} has no free port. Widen its --ports." for link in set(links) - dict(listeners).keys()
+    ]
     tries = [
         (link, peer, port, link.request(checkup.reach, peer.info.host, port))
-        for number, (link, _) in enumerate(doors)
-        for peer, port in (doors[number + 1 :] + doors[:number])[:_MOST_PEERS]
+        for number, (link, _) in enumerate(listeners)
+        for peer, port in (listeners[number + 1 :] + listeners[:number])[:_MOST_PEERS]
     ]
     for link, peer, port, reached in tries:
         if not await reached:

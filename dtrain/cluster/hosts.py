@@ -88,7 +88,7 @@ class Workers:
 def up(launcher: Launcher, workers: Workers, port: int = 0, *, tls: bool = True) -> list[str]:
     """Start a scheduler and this host's workers, on loopback unless told otherwise. Returns the workers' names."""
     workers.settings()  # raises on bad settings before anything starts
-    if launcher.running or (launcher.scheduler_file.exists() and _answers(launcher)):
+    if launcher.running or (launcher.scheduler_file.exists() and _scheduler_answers(launcher)):
         raise InputError(
             f"{launcher.scheduler_file} belongs to a cluster that is running. "
             "Stop it first (dtrain cluster down), or name another --scheduler-file."
@@ -97,7 +97,7 @@ def up(launcher: Launcher, workers: Workers, port: int = 0, *, tls: bool = True)
     return join(launcher, workers)
 
 
-def _answers(launcher: Launcher) -> bool:
+def _scheduler_answers(launcher: Launcher) -> bool:
     try:
         address = credentials.read_address(launcher.scheduler_file)
     except ClusterUnavailable:

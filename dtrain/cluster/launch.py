@@ -27,7 +27,7 @@ _START_SECONDS, _STOP_SECONDS = 60, 5
 # Dask always opens an HTTP port, which TLS doesn't guard. It is put on loopback, with nothing to serve.
 _NO_PAGES = {f"DASK_DISTRIBUTED__{role}__HTTP__ROUTES": "[]" for role in ("SCHEDULER", "WORKER")}
 # Dask keeps about 20 KiB of each client that has left, by default for an hour.
-_FORGETFUL = {"DASK_DISTRIBUTED__SCHEDULER__EVENTS_CLEANUP_DELAY": "10s"}
+_FORGET_CLIENTS_SOON = {"DASK_DISTRIBUTED__SCHEDULER__EVENTS_CLEANUP_DELAY": "10s"}
 _NO_DASHBOARD = ["--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
 
 
@@ -60,8 +60,10 @@ class Launcher:
         self.scheduler_file.unlink(missing_ok=True)
         if tls:
             credentials.generate(self.folder)
-        arguments = ["--host", host, "--port", str(port), *self._common(tls)]
-        self._spawn("scheduler", [sys.executable, "-m", "distributed.cli.dask_scheduler", *arguments], _FORGETFUL)
+        arguments = ["--host", host, "--port", str(port), *self._common_arguments(tls)]
+        self._spawn(
+            "scheduler", [sys.executable, "-m", "distributed.cli.dask_scheduler", *arguments], _FORGET_CLIENTS_SOON
+        )
 
         def announced() -> bool:
             with suppress(ClusterUnavailable):
@@ -79,7 +81,7 @@ class Launcher:
     ) -> psutil.Process:
         address = credentials.read_address(self.scheduler_file)
         self._make_folder()
-        common = self._common(address.startswith("tls://"))
+        common = self._common_arguments(address.startswith("tls://"))
         return self._spawn(
             name, [*command, "--name", name, "--death-timeout", "60", *common, *arguments], environment or {}
         )
@@ -91,7 +93,7 @@ class Launcher:
             raise InputError(f"{self.folder} belongs to another user, who could then run code on the cluster.")
         self.folder.chmod(0o700)
 
-    def _common(self, tls: bool) -> list[str]:
+    def _common_arguments(self, tls: bool) -> list[str]:
         certificate, key = str(self.folder / credentials.CERTIFICATE), str(self.folder / credentials.KEY)
         secure = ["--protocol", "tls", "--tls-ca-file", certificate, "--tls-cert", certificate, "--tls-key", key]
         return ["--scheduler-file", str(self.scheduler_file), *_NO_DASHBOARD, *(secure if tls else [])]

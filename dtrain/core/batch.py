@@ -186,7 +186,7 @@ def _batch_rows(done: int, width: int, sparse: bool) -> int:
     return max(rows, _FEWEST_ROWS)
 
 
-def _with_shortest_tail(size: int) -> int:
+def _rows_needed_to_cut(size: int) -> int:
     """Return how many rows must be left for a batch of `size` to be cut off. A shorter tail joins the batch."""
     return size * 5 // 4
 
@@ -194,7 +194,7 @@ def _with_shortest_tail(size: int) -> int:
 def standard_spans(rows: int, width: int, *, sparse: bool) -> Iterator[range]:
     """Yield the rows of each batch that `rebatch` would make of a whole table."""
     done = 0
-    while rows - done >= _with_shortest_tail(size := _batch_rows(done, width, sparse)):
+    while rows - done >= _rows_needed_to_cut(size := _batch_rows(done, width, sparse)):
         yield range(done, done := done + size)
     yield range(done, rows)
 
@@ -210,10 +210,10 @@ def rebatch(pieces: Iterable[Batch]) -> Iterator[Batch]:
         waiting += piece.rows
         # Pieces may each repeat the same long names. Joining those of one batch early doesn't change the batch.
         start, size = waiting - sum(part.rows for part in held[-2:]), batch_rows(done, held[0].x)
-        one_batch = waiting <= size or size <= start < waiting < _with_shortest_tail(size)
+        one_batch = waiting <= size or size <= start < waiting < _rows_needed_to_cut(size)
         if one_batch and any(isinstance(column, Coded) and column.is_long for column in piece.special.values()):
             held[-2:] = [concat(held[-2:])]
-        while held and waiting >= _with_shortest_tail(size := batch_rows(done, held[0].x)):
+        while held and waiting >= _rows_needed_to_cut(size := batch_rows(done, held[0].x)):
             parts, need = [], size
             while need:
                 part = held.pop(0)

@@ -23,7 +23,7 @@ _SIGN = np.uint32(1 << 31)
 
 def totals(x: Matrix, weight: Array | None) -> Array:
     """Return, for each column, the number and the total weight of the values that aren't missing."""
-    x, weight = _weighty(x, weight)
+    x, weight = _without_zero_weights(x, weight)
     if is_sparse(x):
         known = ~np.isnan(x.data)
         each = None if weight is None else np.repeat(weight, np.diff(x.indptr))[known]
@@ -62,7 +62,7 @@ class Summary:
 
     @classmethod
     def of(cls, x: Matrix, weight: Array | None, step: Array, max_bin: int, seed: int) -> Summary:
-        values, weights, counts = _sorted(*_weighty(x, weight))
+        values, weights, counts = _sorted(*_without_zero_weights(x, weight))
         columns = np.flatnonzero(counts)
         counts, step = counts[columns], step[columns]
         if not len(columns):
@@ -115,9 +115,9 @@ class Summary:
         keep = np.ones(len(keys), bool)
         for column in np.flatnonzero(np.diff(bounds) > max_bin).tolist():
             span = slice(bounds[column], bounds[column + 1])
-            keep[span] = _choose(weights[span], max_bin)
+            keep[span] = _choose_cuts(weights[span], max_bin)
         keys = keys[keep]
-        values, bounds = _unordered(keys.astype(np.uint32)), np.searchsorted(keys, firsts)
+        values, bounds = _from_sortable_bits(keys.astype(np.uint32)), np.searchsorted(keys, firsts)
         counts = np.diff(bounds)
         rows, height = np.arange(len(keys)) - np.repeat(bounds[:-1], counts), max(int(counts.max()), 1)
         if sparse:
@@ -138,7 +138,7 @@ def mix(numbers: Array) -> Array:
     return mixed
 
 
-def _choose(weights: Array, most: int) -> Array:
+def _choose_cuts(weights: Array, most: int) -> Array:
     """Mark up to `most` values that start bins of equal weight. A heavy value gets one to itself."""
     heavy, light, bins = np.zeros(len(weights), bool), weights, most - 1
     while light.max() * bins > 2 * (total := light.sum()):
@@ -152,7 +152,7 @@ def _choose(weights: Array, most: int) -> Array:
     return heavy
 
 
-def _weighty(x: Matrix, weight: Array | None) -> tuple[Matrix, Array | None]:
+def _without_zero_weights(x: Matrix, weight: Array | None) -> tuple[Matrix, Array | None]:
     """Leave out rows of weight zero, as XGBoost's own sketch does."""
     if weight is None or weight.all():
         return x, weight
@@ -166,35 +166,38 @@ def _sorted(x: Matrix, weight: Array | None) -> tuple[Array, Array | None, Array
         known = np.flatnonzero(~np.isnan(x.data))
         keys, counts = _keys(x.indices[known], x.data[known]), np.bincount(x.indices[known], minlength=x.shape[1])
         if weight is None:
-            return _unordered(np.sort(keys).astype(np.uint32)), None, counts
+            return _from_sortable_bits(np.sort(keys).astype(np.uint32)), None, counts
         order = known[np.argsort(keys)]
         return x.data[order], np.repeat(weight, np.diff(x.indptr))[order], counts
     if weight is None:
         values, weights = np.sort(x.T, axis=1), None
     else:
         # Sorting value and weight as one number is several times quicker than an argsort.
-        pairs = (_ordered(x.T).astype(np.uint64) << 32) | weight.astype(np.float32).view(np.uint32)
+        pairs = (_to_sortable_bits(x.T).astype(np.uint64) << 32) | weight.astype(np.float32).view(np.uint32)
         pairs.sort(axis=1)
-        values, weights = (_unordered((pairs >> 32).astype(np.uint32)), pairs.astype(np.uint32).view(np.float32))
+        values, weights = (
+            _from_sortable_bits((pairs >> 32).astype(np.uint32)),
+            pairs.astype(np.uint32).view(np.float32),
+        )
     if not (np.isnan(values[:, :1]).any() or np.isnan(values[:, -1:]).any()):
         return values.ravel(), None if weights is None else weights.ravel(), np.full(x.shape[1], len(x))
     known = ~np.isnan(values)
     return values[known], None if weights is None else weights[known], np.count_nonzero(known, axis=1)
 
 
-def _ordered(values: Array) -> Array:
+def _to_sortable_bits(values: Array) -> Array:
     bits = (values + np.float32(0)).view(np.uint32)  # adding zero turns -0.0 into 0.0
     ordered: Array = bits ^ ((bits.view(np.int32) >> 31).view(np.uint32) | _SIGN)
     return ordered
 
 
-def _unordered(bits: Array) -> Array:
+def _from_sortable_bits(bits: Array) -> Array:
     values: Array = bits ^ ((~bits.view(np.int32) >> 31).view(np.uint32) | _SIGN)
     return values.view(np.float32)
 
 
 def _keys(columns: Array, values: Array) -> Array:
-    keys: Array = (columns.astype(np.uint64) << 32) | _ordered(values)
+    keys: Array = (columns.astype(np.uint64) << 32) | _to_sortable_bits(values)
     return keys
 
 

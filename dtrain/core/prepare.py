@@ -23,13 +23,13 @@ def features(batch: Batch, schema: Schema, unseen: Counter[str] | None = None) -
         if schema.categories or schema.dates:
             raise InputError("The model takes text or dates, which a sparse matrix can't hold.")
         x = widen(batch.x, len(schema.columns))
-        return type(x)((_blank(x.data, schema.missing), x.indices, x.indptr), shape=x.shape)
+        return type(x)((_missing_as_nan(x.data, schema.missing), x.indices, x.indptr), shape=x.shape)
     order = schema.positions(batch.names, batch.x.shape[1])
     plain = not (batch.special or schema.categories or schema.dates)
     if plain and list(order) == list(range(batch.x.shape[1])):
-        return _blank(batch.x, schema.missing)
+        return _missing_as_nan(batch.x, schema.missing)
     x = np.empty((len(order) + len(DATE_PARTS) * len(schema.dates), batch.rows), np.float32)
-    x[: len(order)] = _blank(batch.x.T[order], schema.missing)
+    x[: len(order)] = _missing_as_nan(batch.x.T[order], schema.missing)
     parts_at = len(order)
     for row, (name, position) in enumerate(zip(schema.columns, order, strict=True)):
         column = batch.special.get(position)
@@ -80,7 +80,7 @@ def _kind(special: Column | None, numbers: Array) -> str | None:
     return "numbers" if special is None else "dates"
 
 
-def _blank(values: Array, missing: float | None) -> Array:
+def _missing_as_nan(values: Array, missing: float | None) -> Array:
     return values if missing is None else np.where(values == np.float32(missing), np.nan, values)
 
 

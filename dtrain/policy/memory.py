@@ -45,8 +45,10 @@ def estimate_for(spec: FitSpec, schema: Schema, profile: Profile, rows: int, eva
     nodes = min(2**depth, 2 * leaves, profile.rows // 16 + 1, int(params.get("max_cached_hist_node", 1 << 16)))
     outputs = int(params.get("num_class", profile.roles.get("label", 1)))
     widest = max([min(spec.max_bin, profile.rows), *sizes])
-    heavy = bool(sizes) or OLD_XGBOOST
-    return estimate(Load(rows, features, density, outputs, bins, widest, int(nodes), eval_rows, spec.binned, heavy))
+    loads_pandas = bool(sizes) or OLD_XGBOOST
+    return estimate(
+        Load(rows, features, density, outputs, bins, widest, int(nodes), eval_rows, spec.binned, loads_pandas)
+    )
 
 
 def page_cells(worker: WorkerInfo, rows: int, profile: Profile) -> int:

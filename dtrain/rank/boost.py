@@ -187,7 +187,7 @@ class _Rounds(TrainingCallback):
         self.done = self._first = resume.rounds if resume else 0
         self._history: History = resume.history if resume else {}
         self._began = self._checkpoint_due = 0.0
-        self._over = False  # the fit that is being resumed had already stopped early
+        self._already_stopped = False  # the fit that is being resumed had already stopped early
 
     def progress(self, booster: xgboost.Booster) -> Progress:
         history = {name: {metric: list(log) for metric, log in logs.items()} for name, logs in self._history.items()}
@@ -215,15 +215,15 @@ class _Rounds(TrainingCallback):
                 callback.starting_round = origin
                 for index in range(self._first):
                     past = {name: {m: [log[index]] for m, log in logs.items()} for name, logs in self._history.items()}
-                    self._over = callback.after_iteration(model, index, past)  # type: ignore[arg-type]
+                    self._already_stopped = callback.after_iteration(model, index, past)  # type: ignore[arg-type]
         self._began = time.perf_counter()
         return model
 
     def before_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:
         self._pipe.round = self.done
-        if self._over or not self._spec.callbacks:
-            return self._over
-        return self._agree(self._ask(self._spec.callbacks, "before_iteration", model))
+        if self._already_stopped or not self._spec.callbacks:
+            return self._already_stopped
+        return self._agree(self._run_hook(self._spec.callbacks, "before_iteration", model))
 
     def after_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:
         pipe, leads = self._pipe, collective.get_rank() == 0
@@ -233,7 +233,7 @@ class _Rounds(TrainingCallback):
             scores[name] = self._evaluate(model, evaluation, {m: log[-1] for m, log in evals_log.get(name, {}).items()})
             for metric, value in scores[name].items():
                 self._history.setdefault(name, {}).setdefault(metric, []).append(value)
-        stop = self._ask([*self._spec.callbacks, *self._stopping], "after_iteration", model)
+        stop = self._run_hook([*self._spec.callbacks, *self._stopping], "after_iteration", model)
         if self._spec.callbacks:
             # Applying a callback's new parameter takes an allreduce, which a checkpoint must not begin alone.
             model.save_config()
@@ -283,7 +283,7 @@ class _Rounds(TrainingCallback):
     def _running(self, callback: TrainingCallback) -> Any:
         return self._pipe.user_code(f"the callback {type(callback).__name__}")
 
-    def _ask(self, callbacks: Sequence[TrainingCallback], hook: str, model: xgboost.Booster) -> bool:
+    def _run_hook(self, callbacks: Sequence[TrainingCallback], hook: str, model: xgboost.Booster) -> bool:
         stop = False
         for callback in callbacks:
             try:

@@ -102,7 +102,7 @@ def build_raw(rank: Rank, key: str, view: View, like: Mapping[str, int], named: 
     roles = _joined([block.roles for block in blocks])
     x = stack([block.x for block in blocks])
     del blocks
-    data = _named(x, schema) if named and schema.categories else x
+    data = _with_category_names(x, schema) if named and schema.categories else x
     matrix = xgboost.DMatrix(data, feature_types=schema.xgboost_types, nthread=threads, enable_categorical=True)
     _keep(rank, key, view, matrix, roles, unseen)
     return unseen
@@ -146,27 +146,27 @@ class _Feeder(xgboost.DataIter):
         self._blocks, self._schema, self._types = blocks, schema, schema.xgboost_types
         self._pass: Iterator[Block] | None = None
         self._roles: list[dict[str, Array]] = []
-        self._noting, self._on_gpu = True, on_gpu
+        self._first_pass, self._on_gpu = True, on_gpu
 
     def reset(self) -> None:
         self._pass = None
-        if self._noting:
+        if self._first_pass:
             self._roles.clear()
 
     def next(self, input_data: Callable[..., None]) -> bool:
         self._pass = self._pass or self._blocks()
         if (block := next(self._pass, None)) is None:
-            self._noting = False
+            self._first_pass = False
             return False
-        if self._noting:
+        if self._first_pass:
             # Copy the roles, or each would keep its whole batch in memory.
             self._roles.append({role: column.copy() for role, column in block.roles.items()})
         # What CuPy can't hold (names of categories, sparse rows) is binned here, and XGBoost moves the bins.
         x = block.x
         if self._schema.categories:
-            x = _named(x, self._schema)
+            x = _with_category_names(x, self._schema)
         elif not is_sparse(x):
-            x = gpu.to_device(x) if self._on_gpu else _by_row(x)
+            x = gpu.to_device(x) if self._on_gpu else _as_full_csr(x)
         input_data(data=x, feature_types=self._types)
         return True
 
@@ -175,7 +175,7 @@ class _Feeder(xgboost.DataIter):
         return _joined(parts)
 
 
-def _by_row(x: Matrix) -> Matrix:
+def _as_full_csr(x: Matrix) -> Matrix:
     """Convert to a full CSR matrix, which XGBoost bins a third quicker than an array and a sixth quicker than Arrow."""
     return sparse.csr_matrix((x.ravel("C"), *_full_indices(*x.shape)), shape=x.shape)
 
@@ -185,7 +185,7 @@ def _full_indices(rows: int, width: int) -> tuple[Array, Array]:
     return np.tile(np.arange(width, dtype=np.int32), rows), np.arange(rows + 1, dtype=np.int32) * width
 
 
-def _named(x: Array, schema: Schema) -> Any:
+def _with_category_names(x: Array, schema: Schema) -> Any:
     """Return a table with the categories' names, which XGBoost stores in the model and uses to recode any frame."""
     import pyarrow as pa
 

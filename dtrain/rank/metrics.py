@@ -110,7 +110,7 @@ class Evaluation:
         return float(np.average(areas[present], weights=shares[present] if name == "auc" else None))
 
     @cached_property
-    def _everyone(self) -> tuple[int, Array, Array | None, Array]:
+    def _gathered(self) -> tuple[int, Array, Array | None, Array]:
         """This rank's number of real rows, and all ranks' labels, weights and group sizes."""
         weight = self._weight
         padding = self.matrix.num_row() == 1 and weight is not None and not weight[0]
@@ -121,7 +121,7 @@ class Evaluation:
 
     def prepare_custom(self, scores: Array) -> Callable[[Callable[..., Any]], float]:
         """Gather all ranks' rows, and return a function that applies a metric in scikit-learn's style to them."""
-        rows, label, weight, sizes = self._everyone
+        rows, label, weight, sizes = self._gathered
         scores = gather(scores[:rows])
 
         def by_group(metric: Callable[..., Any]) -> float:

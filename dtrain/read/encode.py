@@ -116,7 +116,7 @@ class Encoder:
             profile.blurred = {
                 titles[position]
                 for position in np.flatnonzero(narrow).tolist()
-                if titles[position] not in self.profile.blurred and _blurs(exact[position], x[position])
+                if titles[position] not in self.profile.blurred and _float32_merges_values(exact[position], x[position])
             }
         else:
             profile.text = {}  # the model has its own vocabulary
@@ -161,7 +161,7 @@ def _not_finite(where: str, column: str, value: object) -> InputError:
     )
 
 
-def _blurs(exact: Array, single: Array) -> bool:
+def _float32_merges_values(exact: Array, single: Array) -> bool:
     return len(np.unique(single)) <= 0.75 * len(np.unique(exact))
 
 

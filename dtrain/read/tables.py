@@ -62,7 +62,7 @@ class Tables:
             if not isinstance(column, Parts):
                 if len(column) != rows:
                     raise InputError(f"{name} has {rows:,} rows, but {ARGUMENTS[role]} has {len(column):,}.")
-                if _shuffled(self._features, column):
+                if _same_index_reordered(self._features, column):
                     raise _misaligned(name, role)
 
     def pieces(self, encoder: Encoder) -> Iterator[Batch]:
@@ -98,7 +98,7 @@ class Tables:
         features = list(range(piece.shape[1]))
         if names is not None and self._named:
             taken = positions(list(self._named.values()), names, self.name)
-            roles |= {role: _get(piece, position) for role, position in zip(self._named, taken, strict=True)}
+            roles |= {role: _column_at(piece, position) for role, position in zip(self._named, taken, strict=True)}
             features = [position for position in features if position not in taken]
             names = [names[position] for position in features]
         kept = [features[position] for position in encoder.select(names, len(features), self.name)]
@@ -138,7 +138,7 @@ def is_pandas(value: object) -> bool:
     return pandas is not None and isinstance(value, pandas.DataFrame | pandas.Series)
 
 
-def _shuffled(table: Any, column: Any) -> bool:
+def _same_index_reordered(table: Any, column: Any) -> bool:
     """Whether two pandas objects have one index in two orders, so that either pairing could be meant."""
     if not (is_pandas(table) and is_pandas(column)) or table.index.equals(column.index):
         return False
@@ -215,7 +215,7 @@ def _names(table: Any) -> list[str] | None:
     return table.column_names if isinstance(table, pa.Table) else None
 
 
-def _get(table: Any, position: int) -> Any:
+def _column_at(table: Any, position: int) -> Any:
     if isinstance(table, pa.Table):
         return table.column(position)
     return table.iloc[:, position] if is_pandas(table) else table[:, position]

@@ -21,7 +21,7 @@ Chart: TypeAlias = Callable[[Axes], None]
 _MIB = 1 << 20
 _MOST_WORKERS = 6
 _TEXT_POINTS, _TITLE_POINTS = 9, 11
-_FAULT = "#b3261e"
+_FAULT_COLOUR = "#b3261e"
 
 
 class _Figure(Figure):
@@ -106,24 +106,24 @@ def _worker_memory(report: FitFacts, axes: Axes) -> None:
         axes.plot(*_series(report, f"worker {name}"), color=line.get_color(), linewidth=0.7)
     for name in names[_MOST_WORKERS:]:
         axes.plot(*_series(report, f"worker {name}", f"rank {name}"), color="silver", linewidth=0.7, zorder=1)
-    _frame_memory(report, axes, "Workers (thin: without the rank)", {each.budget_bytes for each in report.workers})
+    _annotate_memory(report, axes, "Workers (thin: without the rank)", {each.budget_bytes for each in report.workers})
 
 
 def _other_memory(report: FitFacts, axes: Axes) -> None:
     axes.plot(*_series(report, "client"), label="client")
     if (budget := report.scheduler_budget_bytes) is None:
-        return _frame_memory(report, axes, "Client, with the cluster embedded in it", set())
+        return _annotate_memory(report, axes, "Client, with the cluster embedded in it", set())
     axes.plot(*_series(report, "scheduler"), label="scheduler")
-    return _frame_memory(report, axes, "Client and scheduler", {budget})
+    return _annotate_memory(report, axes, "Client and scheduler", {budget})
 
 
 def _gpu_memory(report: FitFacts, axes: Axes) -> None:
     for name in _workers(report)[:_MOST_WORKERS]:
         axes.plot(*_series(report, f"gpu {name}"), label=f"gpu {name}")
-    _frame_memory(report, axes, "GPUs", {each.gpu_budget_bytes or 0 for each in report.workers} - {0})
+    _annotate_memory(report, axes, "GPUs", {each.gpu_budget_bytes or 0 for each in report.workers} - {0})
 
 
-def _frame_memory(report: FitFacts, axes: Axes, title: str, budgets: set[int]) -> None:
+def _annotate_memory(report: FitFacts, axes: Axes, title: str, budgets: set[int]) -> None:
     """Add the limits, faults and labels to a memory chart.
 
     A limit far above the curves would flatten them, so it is only named in the title.
@@ -137,8 +137,8 @@ def _frame_memory(report: FitFacts, axes: Axes, title: str, budgets: set[int]) -
     faults = [(each.at_seconds, each.error) for each in report.recoveries]
     faults += [(report.seconds, report.status)] * (report.status not in ("ok", "running"))
     for at, error in faults:
-        axes.axvline(at, color=_FAULT, linewidth=1)
-        axes.text(at, 0.03, error, color=_FAULT, rotation=90, ha="right", transform=axes.get_xaxis_transform())
+        axes.axvline(at, color=_FAULT_COLOUR, linewidth=1)
+        axes.text(at, 0.03, error, color=_FAULT_COLOUR, rotation=90, ha="right", transform=axes.get_xaxis_transform())
     axes.set(title=title, xlabel="seconds", ylabel="MiB", ylim=(0, 1.08 * top))
 
 
@@ -159,13 +159,13 @@ def _soak_memory(report: SoakFacts, axes: Axes) -> None:
         usages = [each.processes.get(process) for each in report.iterations]
         axes.plot([usage.rss_bytes / _MIB if usage else math.nan for usage in usages], label=process)
     if faults := [each.index for each in report.iterations if each.fault]:
-        axes.plot(faults, [0] * len(faults), "|", color=_FAULT, markersize=14, label="fault")
+        axes.plot(faults, [0] * len(faults), "|", color=_FAULT_COLOUR, markersize=14, label="fault")
     axes.axvspan(0, report.warm_up, color="whitesmoke", zorder=0, label="warm-up")
     axes.set(title="After each iteration", xlabel="iteration", ylabel="RSS, MiB", ylim=(0, None))
 
 
 def _soak_time(report: SoakFacts, axes: Axes) -> None:
-    for faulty, colour in [(False, "C0"), (True, _FAULT)]:
+    for faulty, colour in [(False, "C0"), (True, _FAULT_COLOUR)]:
         if done := [each for each in report.iterations if bool(each.fault) == faulty]:
             label = "with a fault" if faulty else "calm"
             axes.plot([each.index for each in done], [each.seconds for each in done], ".", color=colour, label=label)

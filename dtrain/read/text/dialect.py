@@ -146,7 +146,7 @@ def _find_header(
             evident = False
         if not evident and len(wide) > 1 and len(wide[-1].cells) == len(wide[-2].cells) != width:
             raise uneven(file, wide[-1].last_line, len(wide[-1].cells), width)  # these are rows, not titles
-        if evident or (evident is None and not _repeats(first.padded(width), below)):
+        if evident or (evident is None and not _recurs_below(first.padded(width), below)):
             return first, after
         if above and max(line.used for line in [above, *even]) <= min(len(above.cells), width):
             sparse_row = len(above.cells) == width and not header and _is_data(above, expected)
@@ -196,7 +196,7 @@ def _evident_header(cells: list[str], below: list[list[str]], expected: Expected
     return 2 * words > values if words or values else None  # a lone word among numbers is a stray cell
 
 
-def _repeats(cells: list[str], below: list[list[str]]) -> bool:
+def _recurs_below(cells: list[str], below: list[list[str]]) -> bool:
     return any(cell and cell == other for row in below for cell, other in zip(cells, row, strict=True))
 
 
