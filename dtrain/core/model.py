@@ -23,6 +23,7 @@ from dtrain.system import gpu
 from dtrain.system.atomic import replacing
 
 _ATTRIBUTE = "dtrain"
+_LEADING_FEATURES = 30
 _ESTIMATOR_TYPES = {"classify": "classifier", "regress": "regressor", "rank": "ranker"}
 
 
@@ -117,14 +118,14 @@ class Model:
     def _is_linear(self) -> bool:
         return self.kinds["booster"] == "gblinear"
 
-    def importance(self, most: int = 30) -> dict[str, float]:
+    def importance(self) -> dict[str, float]:
         """Return the leading features' shares of the gain of all splits."""
         gains = {} if self._is_linear else self.booster.get_score(importance_type="total_gain")
         if not (total := float(np.sum([*gains.values()]))):
             return {}
         features = self.schema.features
         names = dict(zip(self.schema.xgboost_names or positional_names(len(features)), features, strict=True))
-        return {names[name]: gain / total for name, gain in Counter(gains).most_common(most)}
+        return {names[name]: gain / total for name, gain in Counter(gains).most_common(_LEADING_FEATURES)}
 
     def check(self, output: Output) -> None:
         if output.kind == "proba" and self.schema.task != "classify":
@@ -171,8 +172,8 @@ class Model:
 
     def blank(self, output: Output) -> Array:
         """Return an empty array with the type and shape of this output's scores."""
-        x = np.full((1, len(self.schema.features)), np.nan, np.float32)
-        return self._score(np.repeat(x, 2, axis=0), None, output)[:0]
+        x = np.full((2, len(self.schema.features)), np.nan, np.float32)
+        return self._score(x, None, output)[:0]
 
 
 def _first_rounds(whole: xgboost.Booster, rounds: int) -> xgboost.Booster:

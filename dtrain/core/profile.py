@@ -149,9 +149,8 @@ class Profile:
             )
         self._limit_categories()
         if other.groups is not None:
-            self.groups = np.union1d(other.groups, other.groups if self.groups is None else self.groups)[
-                : FEW_GROUPS + 1
-            ]
+            groups = other.groups if self.groups is None else np.union1d(self.groups, other.groups)
+            self.groups = groups[: FEW_GROUPS + 1]
         if other.labels is not None:
             self._add_labels(other.labels, where)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -131,9 +131,8 @@ def _keep(
     rank.matrices[key] = Cached(frozenset(view.shards), matrix, unseen)
 
 
-def _joined(parts: Iterable[Mapping[str, Array]]) -> dict[str, Array]:
-    first, *rest = parts
-    return {role: np.concatenate([first[role], *(part[role] for part in rest)]) for role in first}
+def _joined(parts: Sequence[Mapping[str, Array]]) -> dict[str, Array]:
+    return {role: np.concatenate([part[role] for part in parts]) for role in parts[0]}
 
 
 class _Feeder(xgboost.DataIter):

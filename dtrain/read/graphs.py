@@ -46,7 +46,7 @@ class Graph:
     divisions: Sequence[Any] | None  # the bounds of the first collection's index, if it is a frame
 
     def check_runs_on_several_hosts(self) -> None:
-        if _named(self.tasks, _DISK_SHUFFLE):
+        if _any_named(self.tasks, _DISK_SHUFFLE):
             raise InputError(
                 "The input is shuffled through one machine's disk, so workers on other machines would miss rows. "
                 "Dask does that to an array that is made from a frame while there is no default client.\n"
@@ -181,7 +181,7 @@ def joint_graph(collections: Mapping[str, Any]) -> Graph:
     tasks = cull({key: node for graph in graphs for key, node in graph.items()}, list(keys.values()))[0]
     if not only_frames:
         _refuse_separate_shuffles([cull(tasks, own)[0] for own in keys.values()], from_client)
-    return Graph(tasks, keys, on_client and not _named(tasks, _PEER_TO_PEER), divisions)
+    return Graph(tasks, keys, on_client and not _any_named(tasks, _PEER_TO_PEER), divisions)
 
 
 def _optimising(collections: Sequence[Any], on_client: bool) -> AbstractContextManager[None]:
@@ -220,7 +220,7 @@ def _refuse_separate_shuffles(graphs: Sequence[Mapping[Any, Any]], from_client: 
         copied = all(sizes) or (any(sizes) and not from_client[0] and not from_client[number])
         differ = sizes[0] != sizes[1] or _sort_bounds(graphs[0], own[0]) != _sort_bounds(graph, own[1])
         # Only the shuffle on disk gives another order each time that it runs on the same partitions.
-        if copied and (differ or _named(own[0] | own[1], _DISK_SHUFFLE)):
+        if copied and (differ or _any_named(own[0] | own[1], _DISK_SHUFFLE)):
             raise InputError(
                 "The features and the columns that go with them are each shuffled, sorted or joined on their own, so "
                 "their rows can't be paired safely. That happens to arrays that are made from one Dask frame.\n"
@@ -238,8 +238,8 @@ def _name(key: Any) -> str:
     return str(key[0] if isinstance(key, tuple) else key)
 
 
-def _named(keys: Iterable[Any], pattern: re.Pattern[str]) -> set[str]:
-    return {name for name in set(map(_name, keys)) if pattern.search(name)}
+def _any_named(keys: Iterable[Any], pattern: re.Pattern[str]) -> bool:
+    return any(pattern.search(name) for name in set(map(_name, keys)))
 
 
 def _renamed(node: Any, key: Any, names: Mapping[Any, Any]) -> Any:

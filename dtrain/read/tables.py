@@ -216,9 +216,7 @@ def _names(table: Any) -> list[str] | None:
 
 
 def _column_at(table: Any, position: int) -> Any:
-    if isinstance(table, pa.Table):
-        return table.column(position)
-    return table.iloc[:, position] if is_pandas(table) else table[:, position]
+    return table.column(position) if isinstance(table, pa.Table) else table.iloc[:, position]
 
 
 def _columns(table: Any, kept: list[int]) -> Any:

@@ -112,10 +112,8 @@ class _Runner:
             stack.enter_context(self._own.launcher).start_scheduler()
             connection |= {"scheduler_file": self._own.launcher.scheduler_file, "workers": None}
         if chaos:
-            limits = vars(connection.get("limits") or Limits())
-            connection["limits"] = Limits(
-                **limits | {"stall_timeout": min(limits["stall_timeout"], _CHAOS_STALL_SECONDS)}
-            )
+            limits = connection.get("limits") or Limits()
+            connection["limits"] = replace(limits, stall_timeout=min(limits.stall_timeout, _CHAOS_STALL_SECONDS))
         observer = stack.enter_context(Trainer(**connection))
         if isinstance(connection.get("client"), Client) or hasattr(connection.get("client"), "scheduler_address"):
             connection |= {"client": observer.client.scheduler.address, "security": observer.client.security}

@@ -37,12 +37,12 @@ def plausible(cells: pa.Array) -> bool:
 
 def shown_orders(cells: pa.Array) -> list[str]:
     """Return the orders, "mdy" or "dmy", for which some cell has a day that can't be a month."""
-    return [order for order, pattern in _SHOWS_ORDER.items() if _any(cells, pattern)]
+    return [order for order, pattern in _SHOWS_ORDER.items() if _matches(cells, pattern).true_count]
 
 
 def dotted(cells: pa.Array) -> bool:
     """Whether any cell is written as 01.02.2024, which nearly always has the day first."""
-    return _any(cells, r"^\d\d?\.\d\d?\.")
+    return bool(_matches(cells, r"^\d\d?\.\d\d?\.").true_count)
 
 
 def needs_order(cells: pa.Array) -> pa.Array:
@@ -105,7 +105,3 @@ def _ahead_of_utc(zone: str) -> int:
 
 def _matches(cells: pa.Array, pattern: str) -> pa.Array:
     return pc.match_substring_regex(cells, pattern).fill_null(False)
-
-
-def _any(cells: pa.Array, pattern: str) -> bool:
-    return bool(pc.any(_matches(cells, pattern)).as_py())

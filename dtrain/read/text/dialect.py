@@ -219,9 +219,8 @@ def _split(text: str, expected: Expected, *, whole: bool) -> tuple[str, list[Lin
         if sum(count is not None and not count[0] for count in counts) > len(counts) / 2:
             return usual, splits[usual]
     best = max(splits, key=lambda separator: _evenness(splits[separator]))
-    if _evenness(splits[best]) or _is_column_of_times(splits[best]):
-        return best, splits[best]
-    if _evenness(spaced := _lines(text, " ", whole=whole)) > 0.9:
+    may_be_spaced = not _evenness(splits[best]) and not _is_column_of_times(splits[best])
+    if may_be_spaced and _evenness(spaced := _lines(text, " ", whole=whole)) > 0.9:
         return " ", spaced
     return best, splits[best]
 
