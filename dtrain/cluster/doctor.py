@@ -152,14 +152,12 @@ async def _dial_each_other(driver: Driver, workers: Mapping[str, str]) -> list[F
     """Have each worker listen as a rank would, and try to reach the others."""
     links = await admit.join(driver, workers)
     ports = await asyncio.gather(*(x.request(checkup.listen, x.info.host, x.info.rank_ports) for x in links))
-    listeners = [(link, port) for link, port in zip(links, ports, strict=True) if port is not None]
-    problems = [
-        f"Worker {link.name} has no free port. Widen its --ports." for link in set(links) - dict(listeners).keys()
-    ]
+    ready = [(link, port) for link, port in zip(links, ports, strict=True) if port is not None]
+    problems = [f"Worker {link.name} has no free port. Widen its --ports." for link in set(links) - dict(ready).keys()]
     tries = [
         (link, peer, port, link.request(checkup.reach, peer.info.host, port))
-        for number, (link, _) in enumerate(listeners)
-        for peer, port in (listeners[number + 1 :] + listeners[:number])[:_MOST_PEERS]
+        for number, (link, _) in enumerate(ready)
+        for peer, port in (ready[number + 1 :] + ready[:number])[:_MOST_PEERS]
     ]
     for link, peer, port, reached in tries:
         if not await reached:

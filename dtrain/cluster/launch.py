@@ -27,7 +27,7 @@ _START_SECONDS, _STOP_SECONDS = 60, 5
 # Dask always opens an HTTP port, which TLS doesn't guard. It is put on loopback, with nothing to serve.
 _NO_PAGES = {f"DASK_DISTRIBUTED__{role}__HTTP__ROUTES": "[]" for role in ("SCHEDULER", "WORKER")}
 # Dask keeps about 20 KiB of each client that has left, by default for an hour.
-_FORGET_CLIENTS_SOON = {"DASK_DISTRIBUTED__SCHEDULER__EVENTS_CLEANUP_DELAY": "10s"}
+_FORGET_SOON = {"DASK_DISTRIBUTED__SCHEDULER__EVENTS_CLEANUP_DELAY": "10s"}
 _NO_DASHBOARD = ["--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
 
 
@@ -61,9 +61,7 @@ class Launcher:
         if tls:
             credentials.generate(self.folder)
         arguments = ["--host", host, "--port", str(port), *self._common_arguments(tls)]
-        self._spawn(
-            "scheduler", [sys.executable, "-m", "distributed.cli.dask_scheduler", *arguments], _FORGET_CLIENTS_SOON
-        )
+        self._spawn("scheduler", [sys.executable, "-m", "distributed.cli.dask_scheduler", *arguments], _FORGET_SOON)
 
         def announced() -> bool:
             with suppress(ClusterUnavailable):

@@ -117,7 +117,7 @@ class Summary:
             span = slice(bounds[column], bounds[column + 1])
             keep[span] = _choose_cuts(weights[span], max_bin)
         keys = keys[keep]
-        values, bounds = _from_sortable_bits(keys.astype(np.uint32)), np.searchsorted(keys, firsts)
+        values, bounds = _from_sortable(keys.astype(np.uint32)), np.searchsorted(keys, firsts)
         counts = np.diff(bounds)
         rows, height = np.arange(len(keys)) - np.repeat(bounds[:-1], counts), max(int(counts.max()), 1)
         if sparse:
@@ -166,38 +166,35 @@ def _sorted(x: Matrix, weight: Array | None) -> tuple[Array, Array | None, Array
         known = np.flatnonzero(~np.isnan(x.data))
         keys, counts = _keys(x.indices[known], x.data[known]), np.bincount(x.indices[known], minlength=x.shape[1])
         if weight is None:
-            return _from_sortable_bits(np.sort(keys).astype(np.uint32)), None, counts
+            return _from_sortable(np.sort(keys).astype(np.uint32)), None, counts
         order = known[np.argsort(keys)]
         return x.data[order], np.repeat(weight, np.diff(x.indptr))[order], counts
     if weight is None:
         values, weights = np.sort(x.T, axis=1), None
     else:
         # Sorting value and weight as one number is several times quicker than an argsort.
-        pairs = (_to_sortable_bits(x.T).astype(np.uint64) << 32) | weight.astype(np.float32).view(np.uint32)
+        pairs = (_to_sortable(x.T).astype(np.uint64) << 32) | weight.astype(np.float32).view(np.uint32)
         pairs.sort(axis=1)
-        values, weights = (
-            _from_sortable_bits((pairs >> 32).astype(np.uint32)),
-            pairs.astype(np.uint32).view(np.float32),
-        )
+        values, weights = (_from_sortable((pairs >> 32).astype(np.uint32)), pairs.astype(np.uint32).view(np.float32))
     if not (np.isnan(values[:, :1]).any() or np.isnan(values[:, -1:]).any()):
         return values.ravel(), None if weights is None else weights.ravel(), np.full(x.shape[1], len(x))
     known = ~np.isnan(values)
     return values[known], None if weights is None else weights[known], np.count_nonzero(known, axis=1)
 
 
-def _to_sortable_bits(values: Array) -> Array:
+def _to_sortable(values: Array) -> Array:
     bits = (values + np.float32(0)).view(np.uint32)  # adding zero turns -0.0 into 0.0
     ordered: Array = bits ^ ((bits.view(np.int32) >> 31).view(np.uint32) | _SIGN)
     return ordered
 
 
-def _from_sortable_bits(bits: Array) -> Array:
+def _from_sortable(bits: Array) -> Array:
     values: Array = bits ^ ((~bits.view(np.int32) >> 31).view(np.uint32) | _SIGN)
     return values.view(np.float32)
 
 
 def _keys(columns: Array, values: Array) -> Array:
-    keys: Array = (columns.astype(np.uint64) << 32) | _to_sortable_bits(values)
+    keys: Array = (columns.astype(np.uint64) << 32) | _to_sortable(values)
     return keys
 
 

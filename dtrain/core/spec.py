@@ -119,11 +119,8 @@ class FitSpec:
         if self.base is not None:
             trial["base_score"] = None  # XGBoost checks it against the rows, and there are none yet
         trial["eval_metric"] = [metric for metric in self.metrics if not callable(metric)]
-        if unknown := params.keys() - {"verbosity", "use_rmm", *CONSTRAINTS, *_checked_names(trial, self.base)}:
-            known = {name for variant in _VARIANTS for name in _checked_names(variant)} | {
-                "n_estimators",
-                "eval_metric",
-            }
+        if unknown := params.keys() - {"verbosity", "use_rmm", *CONSTRAINTS, *_known_names(trial, self.base)}:
+            known = {name for variant in _VARIANTS for name in _known_names(variant)} | {"n_estimators", "eval_metric"}
             for name in sorted(unknown - known):
                 close = "".join(f" Did you mean {match!r}?" for match in difflib.get_close_matches(name, known, 1))
                 raise InputError(f"XGBoost has no parameter {name!r}.{close}")
@@ -251,7 +248,7 @@ def _count(name: str, value: Any, least: int) -> int:
     return int(value)
 
 
-def _checked_names(params: Mapping[str, Any], base: Model | None = None) -> set[str]:
+def _known_names(params: Mapping[str, Any], base: Model | None = None) -> set[str]:
     """Have XGBoost check parameters, on top of `base` or on a made-up row. Returns the names that it then knows."""
     quiet = {"device": "cpu", "nthread": 1, "validate_parameters": False, "verbosity": 0}
     try:

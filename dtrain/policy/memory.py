@@ -46,9 +46,8 @@ def estimate_for(spec: FitSpec, schema: Schema, profile: Profile, rows: int, eva
     outputs = int(params.get("num_class", profile.roles.get("label", 1)))
     widest = max([min(spec.max_bin, profile.rows), *sizes])
     loads_pandas = bool(sizes) or OLD_XGBOOST
-    return estimate(
-        Load(rows, features, density, outputs, bins, widest, int(nodes), eval_rows, spec.binned, loads_pandas)
-    )
+    load = Load(rows, features, density, outputs, bins, widest, int(nodes), eval_rows, spec.binned, loads_pandas)
+    return estimate(load)
 
 
 def page_cells(worker: WorkerInfo, rows: int, profile: Profile) -> int:
