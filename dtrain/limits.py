@@ -51,7 +51,7 @@ def size(name: str, value: int | str) -> int:
 def _positive(name: str, value: object, parse: Callable[[Any], Any], allowed: str) -> float:
     try:
         number = float(parse(value))
-    except (ValueError, LookupError, TypeError, AttributeError):
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
         number = 0
     if not number > 0:
         raise InputError(f"{name} is {value!r}; it must be a positive number of {allowed}.")

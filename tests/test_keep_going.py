@@ -5,6 +5,7 @@ import pickle
 import random
 import subprocess
 import sys
+import zipfile
 
 import numpy as np
 import optuna
@@ -237,3 +238,15 @@ def test_pruned_and_failed_trials_cost_the_next_one_nothing(trainer):
         study.optimize(objective, n_trials=12, catch=ArithmeticError)
     assert {trial.state.name for trial in study.trials} == {"COMPLETE", "PRUNED", "FAIL"}
     assert matrices == ["built"] + ["cached"] * (len(matrices) - 1) and len(matrices) > 3
+
+
+@pytest.mark.parametrize("lacking", ["format", "rounds", "history", "data", "params"])
+def test_damaged_checkpoint_is_named(trainer, tmp_path, lacking):
+    with pytest.raises(KeyboardInterrupt) as caught:
+        trainer.fit(DaskXGBClassifier(n_estimators=6), X, y, on_round=interrupt_at(3))
+    caught.value.checkpoint.save(tmp_path / "whole")
+    with zipfile.ZipFile(tmp_path / "whole") as whole, zipfile.ZipFile(tmp_path / "damaged", "w") as damaged:
+        for name in whole.namelist():
+            damaged.writestr(name, whole.read(name).replace(f'"{lacking}": '.encode(), b'"other": '))
+    with pytest.raises(InputError, match=f"damaged: '{lacking}'"):
+        dtrain.Checkpoint.load(tmp_path / "damaged")

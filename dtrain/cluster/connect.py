@@ -46,7 +46,7 @@ def remote(
         client = Client(address, timeout=timeout, security=security, set_as_default=False, direct_to_workers=True)
     except (OSError, RuntimeError, TypeError) as error:
         raise ClusterUnavailable(
-            f"No scheduler answers at {address} ({error or type(error).__name__}).\n{advice}"
+            f"No scheduler answers at {address} ({str(error) or type(error).__name__}).\n{advice}"
         ) from None
     close_with(stack, client)
     return client

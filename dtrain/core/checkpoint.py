@@ -74,7 +74,7 @@ class Checkpoint:
                     raise ValueError("a newer dtrain wrote it")
                 booster = xgboost.Booster(model_file=bytearray(archive.read("model.ubj")))
                 booster.load_config(archive.read("config.json").decode())
-        except (OSError, KeyError, ValueError, zipfile.BadZipFile) as error:
+            progress = Progress(facts["rounds"], pickle.dumps(booster), facts["history"])
+            return cls(progress, facts["data"], facts["params"])
+        except (OSError, KeyError, TypeError, ValueError, zipfile.BadZipFile) as error:
             raise InputError(f"Can't read the checkpoint {path}: {error}") from None
-        progress = Progress(facts["rounds"], pickle.dumps(booster), facts["history"])
-        return cls(progress, facts["data"], facts["params"])

@@ -100,7 +100,8 @@ def _routes(moment: Moment) -> str:
 def disk_full(info: WorkerInfo, what: str) -> OutOfMemory:
     return OutOfMemory(
         f"The scratch directory of worker {info.name}, {info.scratch}, {what}.\n"
-        "Free some space there, add workers, or start them with --local-directory on a larger disk."
+        "Free some space there, add workers, or put it on a larger disk "
+        "(--scratch of `dtrain cluster up`, --local-directory of `dask worker`)."
     )
 
 

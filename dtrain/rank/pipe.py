@@ -22,6 +22,7 @@ class Pipe:
         self._socket, self._worker_pid = line, worker_pid
         self._sending = threading.RLock()
         self._working = False
+        self._told_round: int | None = None
         self._user_code: tuple[str, float] | None = None
         self._events: deque[object] = deque()
         threading.Thread(target=self._keep_in_touch, daemon=True).start()
@@ -44,7 +45,7 @@ class Pipe:
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        self._working, self.round = True, None
+        self._working, self.round, self._told_round = True, None, None
         try:
             yield
         finally:
@@ -53,6 +54,9 @@ class Pipe:
     @contextmanager
     def user_code(self, name: str) -> Iterator[None]:
         """Mark code that isn't dtrain's or XGBoost's, so that a stall there can be blamed on it."""
+        if self.round != self._told_round:  # now, since that code may hold the GIL until the rank is stopped
+            with self._sending:
+                self._write(pack(self._pulse()))
         self._user_code = (name, time.monotonic())
         try:
             yield
@@ -68,6 +72,7 @@ class Pipe:
         os._exit(1)
 
     def _pulse(self) -> Pulse:
+        self._told_round = self.round
         if (running := self._user_code) is None:
             return Pulse(self.steps, self.round)
         frame = sys._current_frames()[threading.main_thread().ident or 0]

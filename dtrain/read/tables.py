@@ -170,9 +170,9 @@ def _table(features: Any) -> Any:
     try:
         array = np.asarray(features, dtype=None if hasattr(features, "dtype") else object)
     except (ValueError, TypeError) as error:
-        raise InputError(f"X, a {type(features).__name__}, can't be read as a table: {error}") from None
+        raise InputError(f"The features, a {type(features).__name__}, can't be read as a table: {error}") from None
     if array.ndim != 2:
-        raise InputError(f"X must be a table of rows and columns, but it has the shape {array.shape}.")
+        raise InputError(f"The features must be a table of rows and columns, but they have the shape {array.shape}.")
     return array
 
 

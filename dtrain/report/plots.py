@@ -144,7 +144,8 @@ def _annotate_memory(report: FitFacts, axes: Axes, title: str, budgets: set[int]
 
 def _learning(fits: Sequence[FitFacts], metric: str, axes: Axes) -> None:
     for number, fit in enumerate(fits):
-        for name in fit.rounds[0].metrics if fit.rounds else ():
+        names = list(fit.rounds[0].metrics) if fit.rounds else []
+        for name in names if len(fits) == 1 else names[-1:]:  # of a fold, the set that decides when it stops
             scores = {done.index: done.metrics[name].get(metric, math.nan) for done in fit.rounds}
             label = f"fold {number}" if len(fits) > 1 else name
             (line,) = axes.plot(list(scores), list(scores.values()), "." * (len(scores) < 20) + "-", label=label)

@@ -32,7 +32,7 @@ from dtrain.trainer import Trainer
 
 _CHAOS_STALL_SECONDS = 3
 _CLEAN_UP_SECONDS = 5
-_MAY_VARY = ("subsample", "colsample_bytree", "colsample_bylevel", "colsample_bynode", "rate_drop", "tree_method")
+_MAY_VARY = ("subsample", "colsample_bytree", "colsample_bylevel", "colsample_bynode", "rate_drop")
 
 
 def soak(
@@ -168,6 +168,8 @@ class _Runner:
     def _check_model(self, index: int, outcome: Outcome) -> None:
         self._first = first = self._first or outcome
         self._report.metric = outcome.metric_name
-        repeatable = not self._workload.stock and not self._workload.params.keys() & set(_MAY_VARY)
+        params = self._workload.params
+        is_random = params.keys() & set(_MAY_VARY) or params.get("tree_method") == "approx"
+        repeatable = not self._workload.stock and not is_random
         if repeatable and not np.allclose(outcome.scores, first.scores, rtol=1e-5, atol=1e-5):
             raise TrainingFailed(f"Iteration {index} gave another model than the first, on the same data.")

@@ -55,6 +55,6 @@ def test_limit_of_an_enclosing_cgroup(tmp_path, line, folder, name):
 
 def test_limits_take_text():
     assert Limits("5m", "90", "4GiB") == Limits(300, 90, 4 << 30)
-    for bad in ({"memory": "lots"}, {"timeout": -1}, {"stall_timeout": None}):
+    for bad in ({"memory": "lots"}, {"memory": "1e999"}, {"timeout": -1}, {"stall_timeout": None}):
         with pytest.raises(InputError, match=next(iter(bad))):
             Limits(**bad)
