@@ -152,7 +152,8 @@ def _learning(fits: Sequence[FitFacts], metric: str, axes: Axes) -> None:
             if fit.best_round is not None and fit.best_round in scores:
                 axes.plot(fit.best_round, scores[fit.best_round], "o", color=line.get_color())
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.set(title=metric + " (dot: best round)" * (fits[0].best_round is not None), xlabel="round")
+    stopping = " of the rows that decide early stopping" * (len(fits) > 1) + " (dot: best round)"
+    axes.set(title=metric + stopping * (fits[0].best_round is not None), xlabel="round")
 
 
 def _soak_memory(report: SoakFacts, axes: Axes) -> None:
