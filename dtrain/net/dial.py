@@ -7,6 +7,7 @@ people's tasks, and can't tell that its caller has died. `run_on_scheduler` woul
 
 from __future__ import annotations
 
+import asyncio
 import socket
 from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
@@ -20,6 +21,7 @@ from dtrain.version import versions
 
 READY = "ready"  # a handler's first word
 _GRACE_SECONDS = 5  # on top of the stall limit, so that it is the watchdog that judges a silent peer
+_ABANDON_SECONDS = 1.0  # for a connection that is no longer wanted to open, so that it can be closed
 _DASKS_TCP_SECONDS, _MOST_MILLISECONDS = 30, 2**31 - 1
 
 _installed_at: deque[str] = deque(maxlen=2000)
@@ -31,7 +33,18 @@ def handler_name() -> str:
 
 
 async def dial(address: str, connection_args: Mapping[str, Any], stall_timeout: float) -> Comm:
-    comm: Comm = await connect(address, timeout=stall_timeout + _GRACE_SECONDS, **connection_args)
+    def discard(done: asyncio.Task[Comm]) -> None:
+        if not done.cancelled() and done.exception() is None:
+            hang_up(done.result())
+
+    connecting = asyncio.create_task(connect(address, timeout=stall_timeout + _GRACE_SECONDS, **connection_args))
+    try:
+        comm: Comm = await asyncio.shield(connecting)
+    except asyncio.CancelledError:
+        # Dask leaves the socket open, at both ends, if it is cancelled before its own handshake has begun.
+        connecting.add_done_callback(discard)
+        asyncio.get_running_loop().call_later(_ABANDON_SECONDS, connecting.cancel)
+        raise
     tolerate_silence(comm, stall_timeout)
     return comm
 
