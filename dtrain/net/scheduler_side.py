@@ -59,7 +59,10 @@ def install_monitor(dask_scheduler: Any, name: str, ready: str, tick_seconds: fl
     def forget_finished_tasks() -> None:
         spans = getattr(dask_scheduler.extensions.get("spans"), "spans", {})
         if (span := spans.get(SPAN["ids"][-1])) is not None:
-            span.groups -= {group for group in span.groups if group.done}
+            finished = {group for group in span.groups if group.done}
+            # Dask begins a new computation only when it is idle, which it never is while it holds placed data.
+            for record in [span, *list(dask_scheduler.computations)[-1:]]:
+                record.groups -= finished
 
     async def serve(comm: Any) -> None:
         await comm.write(ready)
