@@ -78,6 +78,12 @@ class Reservations:
         self._admit()
         return reservation
 
+    def let_scoring_pass(self) -> None:
+        """Give a rank to each job that waits to score, since its tasks may hold the threads that a nested job needs."""
+        for reservation in self.queue:
+            reservation.nested |= reservation.displaceable
+        self._admit()
+
     def release(self, reservation: Reservation, *, distrust: bool = False) -> None:
         """Give up a place or a rank. A rank that is at work is killed, since nothing else stops it."""
         if reservation.state is State.WAITING:

@@ -214,6 +214,10 @@ class Session:
         """Receive what the job's Dask tasks are to run, so that it needn't pass through the scheduler."""
         self._task_function = function
 
+    @property
+    def has_tasks(self) -> bool:
+        return self.is_open and self._task_function is not None
+
     async def take_findings(self) -> list[Any]:
         findings, self.findings = self.findings, []
         return findings

@@ -77,6 +77,8 @@ class Supervisor:
                 resources.store.sweep()
                 has_jobs = any(session.terms.client for session in self.sessions.values())
                 resources.reservations.tick(short_of_memory=resources.is_short_of_memory, expects_work=has_jobs)
+                if any(session.terms.nested and session.has_tasks for session in self.sessions.values()):
+                    resources.reservations.let_scoring_pass()
                 for session in list(self.sessions.values()):
                     session.tick()
             except Exception:
