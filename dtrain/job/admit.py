@@ -60,7 +60,7 @@ async def join_all(driver: Driver, *, paused_too: bool = False) -> list[Link]:
             if not await driver.until(lambda: len(present()) >= wanted, deadline - driver.clock.now()):
                 raise wording.too_few_workers(len(present()), wanted, patience)
             links = await _connect(driver, present())
-            leaving = [link for link in links if _is_leaving(link)]
+            leaving = [link for link in links if _is_leaving(link) and link.address not in driver.links]
             gone.update(link.address for link in leaving)
             driver.close(leaving)
             links = [link for link in links if link not in leaving]

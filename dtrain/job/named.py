@@ -83,7 +83,12 @@ async def publish(driver: Driver, source: Source, name: str, keep_seconds: float
 
 
 async def _existing(driver: Driver, name: str) -> list[Parts]:
-    if found := await _lock(driver, name):
+    found = await _lock(driver, name)
+    silent = {at: worker for at, worker in (await driver.scheduler()).workers.items() if at not in driver.links}
+    if silent and not any(map(_is_whole, found)):  # they may have the rest, so they get the whole stall limit
+        await admit.try_join(driver, silent, driver.cluster.limits.stall_timeout)
+        found = await _find(driver, name)
+    if found:
         return found
     others = listing(info.name for info in await describe(driver)) or "none"
     raise InputError(f"The cluster has no dataset named {name!r}; it may have expired. It has: {others}.")
