@@ -59,12 +59,13 @@ def drive(
     cluster.check_usable()
     caller = Caller(display or Display(), cluster.address)
     driver = Driver(cluster, kind, caller, recorder or Recorder())
-    running = threads.start(driver.run(work, recover))
+    running = None
     try:
+        running = threads.start(driver.run(work, recover))
         caller.serve(running, lambda: caller.display.refresh(driver.recorder.rss_bytes))
     except BaseException:  # Ctrl-C, or the error of a function that was run for the driver
         threads.soon(driver.end, InterruptedError())
-        futures.wait([running], _ABORT_SECONDS + 1)
+        futures.wait([running] if running else [], _ABORT_SECONDS + 1)
         raise
     finally:
         caller.display.close()
@@ -199,8 +200,9 @@ class Driver:
             samples = [link.watched.sample for link in self.links.values() if link.watched.sample]
             self._progress.note_workers(now, samples, self.task_keys)
             self._progress.note_threads(now, lambda: thread_cpu_seconds(self._process, self.thread_ids))
+            reason = self.presence.cancellation()
             self.monitor.lost |= self.cluster.client.status != "running"
-            if (reason := self.presence.cancellation()) is not None:
+            if reason is not None and not self.monitor.lost:  # a client that closes cancels its own futures
                 self.end(wording.cancelled(reason, self.moment))
             self._sample()
             self._hear()

@@ -85,9 +85,13 @@ class Tasks:
         keys = [[task.key for task in group] for group in [own, *groups.values()]]
 
         def send() -> list[list[distributed.Future]]:
-            with presence.in_own_span():  # in the caller's thread, so that the user's own annotations apply
-                addresses = [link.address for link in self._links]
-                return list(driver.cluster.client.get(graph, keys, workers=addresses, sync=False))
+            try:
+                with presence.in_own_span():  # in the caller's thread, so that the user's own annotations apply
+                    addresses = [link.address for link in self._links]
+                    return list(driver.cluster.client.get(graph, keys, workers=addresses, sync=False))
+            except Exception:
+                driver.cluster.check_usable()
+                raise
 
         futures, *others = await driver.caller.call(send)
         self.others = dict(zip(groups, others, strict=True))
@@ -100,8 +104,8 @@ class Tasks:
         """Fetch results in order, with their numbers, straight from the workers."""
         driver = self._driver
         fetch = partial(driver.cluster.client.gather, direct=True, asynchronous=True)
+        # These end when their futures are released. Cancelling one would cancel the client's other gathers too.
         fetches = [_ask_dask(driver, partial(fetch, future)) for future in futures][::-1]
-        driver.at_end.callback(lambda: [each.cancel() for each in fetches])
         for number in range(len(futures)):
             with driver.waiting_for("the Dask tasks that make its input, which are blocked"):
                 result = await _outcome(driver, fetches[-1], "Computing the input on the workers")
@@ -139,11 +143,8 @@ def _ask_dask(driver: Driver, work: Callable[[], Awaitable[T]]) -> Future[T | Ex
     async def outcome() -> T | Exception:
         try:
             return await work()
-        except (
-            Exception,
-            CancelledError,
-        ) as error:  # as a value, or asyncio would take Dask's cancellation for its own
-            return error
+        except Exception as error:
+            return error  # as a value, or asyncio would take Dask's cancellation for its own
 
     return driver.cluster.on_client_loop(outcome)
 
@@ -158,4 +159,5 @@ async def _outcome(driver: Driver, asked: Future[T | Exception], what: str) -> T
         await driver.until(bool)
     if isinstance(outcome, OSError | CancelledError | distributed.KilledWorker):
         await driver.until(bool, _VERDICT_SECONDS)
+    driver.cluster.check_usable()
     raise InputError(f"{what} failed: {outcome!r}") from outcome

@@ -31,8 +31,9 @@ os.register_at_fork(after_in_child=lambda: vars(_threads).update(vars(_Threads()
 def _loop() -> asyncio.AbstractEventLoop:
     with _threads.starting:
         if _threads.loop is None:
-            _threads.loop = asyncio.new_event_loop()
-            threading.Thread(target=_threads.loop.run_forever, name="dtrain-jobs", daemon=True).start()
+            loop = asyncio.new_event_loop()
+            threading.Thread(target=loop.run_forever, name="dtrain-jobs", daemon=True).start()
+            _threads.loop = loop  # only now, so that Ctrl-C can't leave one that doesn't run
         return _threads.loop
 
 
