@@ -12,6 +12,7 @@ from harness import at_phase, eventually, table
 
 import dtrain
 from dtrain.job import named, threads
+from dtrain.worker import dask_tasks
 
 X, y = table()
 MODEL = xgboost.XGBClassifier(n_estimators=2).fit(X.values, y)
@@ -111,3 +112,20 @@ def test_worker_lost_just_before_a_name_is_given(new_rig, monkeypatch):
     monkeypatch.setattr(named, "_lock", lose_worker_first)
     with rig.trainer() as trainer, pytest.raises(dtrain.WorkerLost):
         trainer.place(X, y, name="late")
+
+
+def test_placing_a_collection_fails_no_task(rig, trainer):
+    def failed(dask_scheduler):
+        return [key for key, _, state, *_ in dask_scheduler.transition_log if state == "erred"]
+
+    before = rig.client.run_on_scheduler(failed)
+    trainer.place(LAZY, LAZY[:, 0]).release()
+    assert set(rig.client.run_on_scheduler(failed)) <= set(before)
+
+
+def test_task_that_outlives_its_job_says_so(rig):
+    graph = {"late": dask_tasks.task("late", dask_tasks.run_partition, "an ended session")}
+    late = rig.client.get(graph, "late", sync=False)
+    with pytest.raises(ConnectionError, match="job has ended"):
+        late.result()
+    late.release()

@@ -94,7 +94,7 @@ async def score_in_tasks(
     await _prepare(driver, scorer, links)
     tasks = await Tasks.prepare(driver, links, source)
     arguments = tasks.open_source, scorer.model.schema, scorer.outputs[0], scorer.blank[0], scorer.most_rows
-    futures = await tasks.submit(dict.fromkeys(links, partial(partitions.score, *arguments)))
+    futures = await tasks.submit(dict.fromkeys(links, partial(partitions.score, *arguments)), lengths=True)
     lengths = await tasks.gather(tasks.others.pop("length"))
     for findings in await asyncio.gather(*(link.request(Session.take_findings) for link in links)):
         for unseen, notes in findings:

@@ -66,8 +66,10 @@ class Tasks:
         self._arguments = [(number, *map(TaskRef, parts)) for number, parts in enumerate(keys)]
         self.open_source = partial(partitions.tables, list(source.columns), source.named)
 
-    async def submit(self, functions: Mapping[Link, Callable[..., Any]]) -> list[distributed.Future]:
-        """Run on each piece the function of the worker that computes it. `others` gains the length of each result."""
+    async def submit(
+        self, functions: Mapping[Link, Callable[..., Any]], *, lengths: bool = False
+    ) -> list[distributed.Future]:
+        """Run on each piece the function of the worker that computes it. `others` may gain the results' `lengths`."""
         driver, token = self._driver, uuid.uuid4().hex
         await asyncio.gather(*(link.request(Session.register_task, pack(own)) for link, own in functions.items()))
         own = [
@@ -80,7 +82,8 @@ class Tasks:
             name: [Alias((f"dtrain-{name}-{token}", number), target) for number, target in enumerate(targets)]
             for name, targets in self._other_keys.items()
         }
-        groups["length"] = [Task((f"dtrain-length-{token}", n), len, task.ref()) for n, task in enumerate(own)]
+        if lengths:
+            groups["length"] = [Task((f"dtrain-length-{token}", n), len, task.ref()) for n, task in enumerate(own)]
         graph = {**self._graph, **{task.key: task for group in [own, *groups.values()] for task in group}}
         keys = [[task.key for task in group] for group in [own, *groups.values()]]
 

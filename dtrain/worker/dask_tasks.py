@@ -36,4 +36,7 @@ def hold_worker(home: str | None, reason: str) -> None:
 
 def run_partition(session: str, *parts: Any) -> Any:
     """Run, on one partition or file, the function that a job has registered with its session."""
-    return worker_side.supervisor(distributed.get_worker()).sessions[session].run_task(*parts)
+    supervisor = worker_side.supervisor(distributed.get_worker())
+    if supervisor is None or (own := supervisor.sessions.get(session)) is None:
+        raise ConnectionError("the job has ended on this worker, so Dask can't compute its result (again)")
+    return own.run_task(*parts)
