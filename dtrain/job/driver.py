@@ -31,6 +31,7 @@ from dtrain.job.caller import Caller
 from dtrain.job.cluster import Cluster
 from dtrain.job.link import Link
 from dtrain.job.presence import Presence
+from dtrain.net.client_side import connection_args
 from dtrain.net.messages import LEFT, TICK_SECONDS, Event, SchedulerSample, Terms
 from dtrain.net.monitor import Monitor
 from dtrain.policy import wording
@@ -125,7 +126,7 @@ class Driver:
 
         cluster = self.cluster
         monitoring = self.monitor.run(
-            cluster.address, cluster.client.connection_args, self.terms.stall_timeout, self._hear
+            cluster.address, connection_args(cluster.client), self.terms.stall_timeout, self._hear
         )
         tasks = [self._start(steps()), self._start(self._guard()), self._start(monitoring)]
         try:
@@ -299,7 +300,7 @@ class Driver:
     def open(self, name: str, address: str) -> Link:
         """Begin a session on a worker. Its fate doesn't matter until it is passed to `depend_on`."""
         link = Link(name, address, self.clock)
-        self._serving[link] = self._start(link.serve(self.cluster.client.connection_args, self.terms, self._hear))
+        self._serving[link] = self._start(link.serve(connection_args(self.cluster.client), self.terms, self._hear))
         return link
 
     def depend_on(self, links: Iterable[Link]) -> None:

@@ -1,9 +1,16 @@
 """What dtrain reads of a Dask client's own state."""
 
 import threading
+from collections.abc import Mapping
+from typing import Any
 
 from distributed import Client, Future
 from distributed.client import FutureCancelledError
+
+
+def connection_args(client: Client) -> Mapping[str, Any]:
+    """Return what a client needs to dial its scheduler and workers, such as its TLS context."""
+    return dict(client.connection_args)
 
 
 def loop_thread(client: Client) -> threading.Thread | None:

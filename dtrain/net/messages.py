@@ -106,6 +106,7 @@ class Sample:
     steps: int = 0  # grows while the worker reads or fetches the job's rows
     tasks: frozenset[Hashable] = frozenset()  # the keys of the Dask tasks that are running, whoever's they are
     fetching: bool = False  # Dask is fetching a task's input
+    seceded: frozenset[Hashable] = frozenset()  # the keys of tasks that run without one of the worker's threads
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """How dtrain lodges in a Dask worker, and what it reads of the worker's own state."""
 
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable, Mapping
 from typing import Any
 
 from distributed import Worker
@@ -32,6 +32,24 @@ def install_handler(worker: Worker, resident: object, serve: Callable[[Comm, Ter
 def running_tasks(worker: Worker) -> frozenset[Hashable]:
     """Return the keys of the tasks that occupy the worker's threads."""
     return frozenset(task.key for task in worker.state.executing)
+
+
+def seceded_tasks(worker: Worker) -> frozenset[Hashable]:
+    """Return the keys of the tasks that are running but have left the worker's thread pool."""
+    return frozenset(task.key for task in worker.state.long_running)
+
+
+def threads(worker: Worker) -> int:
+    return int(worker.state.nthreads)
+
+
+def memory_limit_bytes(worker: Worker) -> int | None:
+    return worker.memory_manager.memory_limit
+
+
+def connection_args(worker: Worker) -> Mapping[str, Any]:
+    """Return what the worker needs to dial another, such as its TLS context."""
+    return worker.connection_args
 
 
 def is_fetching(worker: Worker) -> bool:

@@ -33,8 +33,12 @@ class ProgressTracker:
         running = {key for sample in samples for key in sample.tasks if key in own_tasks}
         if running:
             busy = (s.idle_seconds < _BUSY_WORKER_SECONDS for s in samples if not running.isdisjoint(s.tasks))
-        else:  # the job's tasks wait behind other people's, or for their inputs
-            busy = (bool(sample.tasks) or sample.fetching for sample in samples if own_tasks)
+        else:  # the job's tasks wait behind other people's or for their inputs, or work outside the thread pool
+            busy = (bool(s.tasks) or s.fetching or _works_seceded(s, own_tasks) for s in samples if own_tasks)
         if steps != self._steps or running != self._running or any(busy) or any(s.queued for s in samples):
             self.moved_at = now
         self._steps, self._running = steps, running
+
+
+def _works_seceded(sample: Sample, own_tasks: Set[Hashable]) -> bool:
+    return sample.idle_seconds < _BUSY_WORKER_SECONDS and not own_tasks.isdisjoint(sample.seceded)

@@ -190,7 +190,8 @@ def cancelled(reason: str, moment: Moment) -> Cancelled:
 
 def scheduler_lost(moment: Moment) -> ClusterUnavailable:
     return ClusterUnavailable(
-        f"The connection to the scheduler closed {moment}.\nIts log says why. Start the cluster and run again."
+        f"The connection to the scheduler closed {moment}.\n"
+        "Unless this process closed its client, the scheduler's log says why. Start the cluster and run again."
     )
 
 

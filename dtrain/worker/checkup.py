@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from dask.system import CPU_COUNT
 
+from dtrain.net import worker_side
 from dtrain.system import gpu, scratch, sockets
 from dtrain.worker.session import Session
 
@@ -26,7 +27,7 @@ class Host:
 async def describe(session: Session) -> Host:
     worker = session.resources.worker
     problem = await asyncio.to_thread(scratch.unfit, worker.local_directory)
-    limited = bool(worker.memory_manager.memory_limit)
+    limited = bool(worker_side.memory_limit_bytes(worker))
     return Host(socket.gethostname(), CPU_COUNT, session.resources.host_bytes, limited, problem, gpu.has_driver())
 
 

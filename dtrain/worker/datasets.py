@@ -12,7 +12,7 @@ import numpy as np
 
 from dtrain.core.slots import Slot
 from dtrain.core.wire import Blob
-from dtrain.net import dial
+from dtrain.net import dial, worker_side
 from dtrain.net.channel import Channel
 from dtrain.net.messages import Failure, Named, Terms
 from dtrain.worker.session import Failed, Session
@@ -64,7 +64,7 @@ async def _connect(session: Session, peer: str) -> Channel:
 
     terms = Terms(uuid.uuid4().hex, session.terms.stall_timeout)
     try:
-        comm = await dial.dial(peer, session.resources.worker.connection_args, terms.stall_timeout)
+        comm = await dial.dial(peer, worker_side.connection_args(session.resources.worker), terms.stall_timeout)
         channel = Channel(comm, session.resources.clock)
         session.at_end.callback(channel.close)
         await dial.enter(comm, peer, already_installed, terms=asdict(terms))

@@ -13,6 +13,7 @@ from distributed import Worker
 from distributed.comm import get_address_host
 
 from dtrain.limits import port_range
+from dtrain.net import worker_side
 from dtrain.net.messages import QueueEntry, Sample, WorkerInfo
 from dtrain.system import gpu
 from dtrain.system.activity import Activity, Clock
@@ -30,7 +31,7 @@ class Resources:
         self.worker, self.clock = worker, Clock()
         self.disk = ThreadPoolExecutor(1, thread_name_prefix="dtrain-disk")
         self.store = Store(partial(Shard, worker.local_directory, self.disk), self.clock)
-        start_rank = partial(RankProcess, worker.state.nthreads, worker.local_directory, self.clock)
+        start_rank = partial(RankProcess, worker_side.threads(worker), worker.local_directory, self.clock)
         self.reservations = Reservations(start_rank, self.store.keys, self.clock)
         self.history: deque[tuple[int, int]] = deque(maxlen=200)
         self.activity = Activity(0.15, self.clock.now())  # an idle Dask worker uses a few percent
@@ -44,7 +45,7 @@ class Resources:
 
     def budget_bytes(self, asked: int | None = None) -> int:
         """Return the limit on the worker and its ranks together: the one asked for, or else the worker's own."""
-        return min(asked or self.worker.memory_manager.memory_limit or self.host_bytes, self.host_bytes)
+        return min(asked or worker_side.memory_limit_bytes(self.worker) or self.host_bytes, self.host_bytes)
 
     def note_cpu_use(self) -> None:
         self.activity.note(self.clock.now(), sum(self._process.cpu_times()[:2]))
@@ -59,7 +60,7 @@ class Resources:
             name=str(worker.name),
             address=worker.contact_address or worker.address,
             host="127.0.0.1" if self.in_client else get_address_host(worker.address),
-            threads=worker.state.nthreads,
+            threads=worker_side.threads(worker),
             budget_bytes=budget_bytes,
             used_bytes=sample.worker_rss_bytes,
             scratch=worker.local_directory,

@@ -127,6 +127,7 @@ class Session:
             queued=self._is(State.WAITING),
             steps=self.steps,
             tasks=worker_side.running_tasks(resources.worker),
+            seceded=worker_side.seceded_tasks(resources.worker),
             fetching=worker_side.is_fetching(resources.worker),
         )
 
