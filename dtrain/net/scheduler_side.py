@@ -13,6 +13,7 @@ from typing import Any
 
 import cloudpickle
 import psutil
+from dask.utils import key_split
 
 from dtrain.system import cgroup
 from dtrain.system.cgroup import host_bytes
@@ -57,6 +58,7 @@ def install_monitor(dask_scheduler: Any, name: str, ready: str, tick_seconds: fl
         return [str(key) for key in keys]
 
     def forget_finished_tasks() -> None:
+        key_split.cache_clear()  # it would keep 100,000 keys, and every job's are new
         spans = getattr(dask_scheduler.extensions.get("spans"), "spans", {})
         if (span := spans.get(SPAN["ids"][-1])) is not None:
             finished = {group for group in span.groups if group.done}
