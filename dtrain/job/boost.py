@@ -74,6 +74,8 @@ class Boosting:
             link.run(view.shards, in_rank.boost, *arguments, view, spec.threads or link.info.threads, group)
             for (link, view), group in zip(matrices.views.items(), await _groups(driver, spec, links), strict=True)
         ]
+        for result in results:
+            result.add_done_callback(lambda _: driver.wake())
         await driver.until(lambda: driver.error or all(result.done() for result in results))
         if driver.error:
             await driver.until(lambda: all(result.done() for result in results), _STOPPING_SECONDS)

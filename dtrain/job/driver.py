@@ -217,6 +217,10 @@ class Driver:
         if not self._stop.is_set() and (verdict := judge(self._observe(), self.cluster.limits)) is not None:
             self._sample()
             self.end(verdict)
+        self.wake()
+
+    def wake(self) -> None:
+        """Have the steps that wait in `until` check their conditions again."""
         self._news.set()
         self._news.clear()
 

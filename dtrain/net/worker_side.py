@@ -44,12 +44,13 @@ def threads(worker: Worker) -> int:
 
 
 def memory_limit_bytes(worker: Worker) -> int | None:
-    return worker.memory_manager.memory_limit
+    limit: int | None = worker.memory_manager.memory_limit
+    return limit
 
 
 def connection_args(worker: Worker) -> Mapping[str, Any]:
     """Return what the worker needs to dial another, such as its TLS context."""
-    return worker.connection_args
+    return dict(worker.connection_args)
 
 
 def is_fetching(worker: Worker) -> bool:
