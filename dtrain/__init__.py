@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from dtrain.core.checkpoint import Checkpoint
     from dtrain.estimators import DaskXGBClassifier, DaskXGBRanker, DaskXGBRegressor
     from dtrain.job.dataset import Dataset
+    from dtrain.job.jobs import Job
     from dtrain.limits import Limits
     from dtrain.read.files import Files
     from dtrain.report.facts import Round
@@ -37,6 +38,7 @@ _HOMES = {
     "Dataset": "job.dataset",
     "Files": "read.files",
     "FitReport": "report.records",
+    "Job": "job.jobs",
     "Limits": "limits",
     "Round": "report.facts",
     "Trainer": "trainer",
@@ -57,6 +59,7 @@ __all__ = [
     "FitStalled",
     "FitTimeout",
     "InputError",
+    "Job",
     "LeakDetected",
     "Limits",
     "OutOfMemory",

@@ -78,6 +78,7 @@ class Estimator(_Base):
         on_round: Callable[[Round], object] | None = None,
         retries: int = 0,
         ranks: int | None = None,
+        name: str | None = None,
         checkpoint: str | os.PathLike[str] | None = None,
         resume: Checkpoint | str | os.PathLike[str] | None = None,
     ) -> Self:
@@ -92,6 +93,7 @@ class Estimator(_Base):
         on_round: called in this thread after each round. It returns true to stop.
         retries: how many lost or frozen workers to recover from.
         ranks: the most workers to train on.
+        name: what the job is called in `dtrain jobs`.
         checkpoint: a path at which to keep a recent checkpoint.
         resume: a checkpoint, or its path, to go on from.
         """
@@ -106,7 +108,7 @@ class Estimator(_Base):
             for number, (features, own) in enumerate(evals):
                 is_same = features is X and own.keys() == roles.keys() and all(own[r] is roles[r] for r in roles)
                 opened.append(data if is_same else open_data(spec, features, own, f"eval_set[{number}]"))
-            follower = Follower(on_round=on_round, verbose=verbose or False, checkpoint_path=checkpoint)
+            follower = Follower(on_round=on_round, verbose=verbose or False, checkpoint_path=checkpoint, job_name=name)
             fitted = fit(cluster, spec, data, opened, follower, resume)
             self._take(fitted.model)
             self.evals_result_, self.report_ = fitted.history, fitted.report

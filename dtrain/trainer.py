@@ -15,10 +15,11 @@ from distributed import Client, Security
 
 from dtrain.cluster import connect, private
 from dtrain.errors import InputError
-from dtrain.job import named
+from dtrain.job import jobs, named
 from dtrain.job.cluster import Cluster
 from dtrain.job.dataset import Dataset
 from dtrain.job.driver import drive
+from dtrain.job.jobs import Job
 from dtrain.limits import Limits, seconds
 from dtrain.read.source import open_source, roles_of
 from dtrain.report.facts import DatasetInfo, Round
@@ -130,6 +131,14 @@ class Trainer:
         """Remove a named dataset. Jobs that are using it go on."""
         drive(self.cluster, partial(named.drop, name=name))
 
+    def jobs(self) -> list[Job]:
+        """List everyone's jobs: the last 1,000 that have ended, in that order, and then those that are under way."""
+        return [Job(self.cluster, info) for info in jobs.listed(self.cluster)]
+
+    def job(self, id: str) -> Job:
+        """Return the job with this id, whoever started it."""
+        return Job(self.cluster, jobs.find(self.cluster, id))
+
     def cross_validate(
         self,
         estimator: Any,
@@ -150,6 +159,7 @@ class Trainer:
         on_round: Callable[[Round], object] | None = None,
         retries: int = 0,
         ranks: int | None = None,
+        name: str | None = None,
     ) -> CrossValidation:
         """Fit and score each fold, placing the data once. The arguments after `groups` are those of `fit`.
 
@@ -166,7 +176,9 @@ class Trainer:
         data = open_data(
             spec, X, roles_of(y, sample_weight, base_margin, qid, label_lower_bound, label_upper_bound), "X"
         )
-        return cross_validate(self.cluster, spec, data, folds, Follower(on_round=on_round, verbose=verbose or False))
+        return cross_validate(
+            self.cluster, spec, data, folds, Follower(on_round=on_round, verbose=verbose or False, job_name=name)
+        )
 
     def fit(
         self,
@@ -191,11 +203,12 @@ class Trainer:
         on_round: Callable[[Round], object] | None = None,
         retries: int = 0,
         ranks: int | None = None,
+        name: str | None = None,
         checkpoint: str | os.PathLike[str] | None = None,
         resume: Checkpoint | str | os.PathLike[str] | None = None,
     ) -> Estimator:
         """Fit a dtrain estimator in place, or a copy of an XGBoost one. The arguments are those of its `fit`."""
-        arguments = {name: value for name, value in locals().items() if name not in ("self", "estimator")}
+        arguments = {key: value for key, value in locals().items() if key not in ("self", "estimator")}
         from dtrain.estimators import adopt
 
         model = adopt(estimator)

@@ -18,8 +18,9 @@ if TYPE_CHECKING:
     from dtrain.cluster.hosts import Workers
     from dtrain.cluster.launch import Launcher
 
-_FILE = "scheduler.json"
-_file = click.option("--scheduler-file", default=_FILE, metavar="FILE", help=f"By default, {_FILE}.")
+_file = click.option(
+    "--scheduler-file", default=shared.USUAL_FILE, metavar="FILE", help=f"By default, {shared.USUAL_FILE}."
+)
 _workers = shared.group(
     click.option("--workers", "count", type=click.IntRange(0), metavar="N", help="By default 1, or 1 for each GPU."),
     click.option("--threads", type=click.IntRange(1), metavar="N", help="Of each worker. By default, its share."),
@@ -92,10 +93,6 @@ def down(scheduler_file: str) -> None:
     click.echo(f"Stopped: {', '.join(stopped)}" if stopped else "Nothing that dtrain started is running.", err=True)
 
 
-def _named_or_usual(options: shared.Options) -> shared.Options:
-    return options if any(shared.where(options)) else options | {"scheduler_file": _FILE}
-
-
 @cluster.command()
 @shared.address
 @shared.as_json
@@ -105,7 +102,7 @@ def status(**options: Any) -> None:
     from dtrain.report import tables
     from dtrain.report.terminal import print_table
 
-    with shared.trainer(_named_or_usual(options)) as trainer:
+    with shared.trainer(shared.named_or_usual(options)) as trainer:
         found = status(trainer.cluster)
     if options["as_json"]:
         return click.echo(json.dumps(asdict(found)))
@@ -125,7 +122,7 @@ def doctor(**options: Any) -> None:
     from dtrain.cluster.doctor import examine
     from dtrain.report.terminal import printable
 
-    with shared.trainer(_named_or_usual(options)) as trainer:
+    with shared.trainer(shared.named_or_usual(options)) as trainer:
         findings = examine(trainer.cluster)
     if options["as_json"]:
         click.echo(json.dumps([asdict(each) for each in findings]))

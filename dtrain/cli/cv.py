@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 @click.option("--stratify/--no-stratify", default=True, help="Give each fold its share of each class. On by default.")
 @click.option("-o", "--output", metavar="FILE", help="Write the out-of-fold predictions.")
 @shared.retries
+@shared.job_name
 @shared.cluster
 @reporting.options
 def cv(**options: Any) -> None:
@@ -38,8 +39,9 @@ def cv(**options: Any) -> None:
     def validate(terminal: Terminal) -> CrossValidationReport:
         with planned(options, group_ranks=False) as (cluster, spec, data, _), ExitStack() as stack:
             write = stack.enter_context(table_writer(options["output"])) if options["output"] else None
+            follower = Follower(terminal, job_name=options["job_name"])
             result = cross_validate(
-                cluster, replace(spec, stratified=options["stratify"]), data, options["folds"], Follower(terminal)
+                cluster, replace(spec, stratified=options["stratify"]), data, options["folds"], follower
             )
             if write is not None:
                 scores = result.predictions if result.proba is None else result.proba

@@ -9,7 +9,7 @@ import click
 
 from dtrain.cli import options as shared
 from dtrain.cli import reporting
-from dtrain.errors import InputError
+from dtrain.errors import Cancelled, InputError
 
 if TYPE_CHECKING:
     from dtrain.report.terminal import Terminal
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 @click.option("--checkpoint", metavar="FILE", help="Keep a recent checkpoint here.")
 @click.option("--resume", metavar="FILE", help="Go on from a checkpoint.")
 @shared.retries
+@shared.job_name
 @shared.cluster
 @reporting.options
 def fit(**options: Any) -> None:
@@ -46,10 +47,10 @@ def fit(**options: Any) -> None:
             raise InputError("Pass --valid or --valid-fraction, not both.")
         with planned(options, group_ranks=True) as (cluster, spec, data, evals):
             spec = replace(spec, held_out=fraction and (0, fraction))
-            follower = Follower(terminal, checkpoint_path=options["checkpoint"])
+            follower = Follower(terminal, checkpoint_path=options["checkpoint"], job_name=options["job_name"])
             try:
                 fitted = fit(cluster, spec, data, evals, follower, options["resume"])
-            except (KeyboardInterrupt, SystemExit) as error:
+            except (KeyboardInterrupt, SystemExit, Cancelled) as error:
                 if checkpoint := getattr(error, "checkpoint", None):
                     checkpoint.save(path := options["checkpoint"] or f"{output}.checkpoint")
                     terminal.note(f"Saved {checkpoint.rounds} rounds. To go on, run again with --resume {path}")

@@ -7,7 +7,7 @@ import sys
 
 import click
 
-from dtrain.cli import cluster, config, cv, datasets, fit, predict, reporting, soak
+from dtrain.cli import cluster, config, cv, datasets, fit, jobs, predict, reporting, soak
 from dtrain.errors import DtrainError
 from dtrain.version import __version__
 
@@ -25,8 +25,8 @@ def dtrain(context: click.Context) -> None:
 
 for command in (fit.fit, predict.predict, cv.cv, datasets.place, datasets.datasets, soak.soak, reporting.report):
     dtrain.add_command(command)
-dtrain.add_command(cluster.cluster)
-dtrain.add_command(cluster.doctor)
+for command in (cluster.cluster, cluster.doctor, jobs.jobs, jobs.cancel):
+    dtrain.add_command(command)
 
 
 def main() -> None:

@@ -76,6 +76,8 @@ training = group(
     click.option("-p", "--param", "params", multiple=True, type=_Param(), help="An XGBoost parameter. Repeatable."),
     click.option("--early-stop", type=click.IntRange(1), metavar="ROUNDS", help="Stop after so many without gain."),
 )
+job_name = click.option("--job-name", metavar="NAME", help="What `dtrain jobs` calls it.")
+USUAL_FILE = "scheduler.json"
 address = group(
     click.option("--scheduler-file", metavar="FILE", help="The cluster to use. By default, a private local one."),
     click.option("--scheduler", metavar="ADDRESS", help="The cluster, by its scheduler's address."),
@@ -151,6 +153,11 @@ def where(options: Options) -> tuple[str | None, str | None]:
 def need_scheduler(options: Options) -> None:
     if not any(where(options)):
         raise InputError("This needs a cluster that outlasts the command. Pass --scheduler-file or --scheduler.")
+
+
+def named_or_usual(options: Options) -> Options:
+    """For a command that only looks at a cluster: unless one is named, it is the one that `cluster up` starts here."""
+    return options if any(where(options)) else options | {"scheduler_file": USUAL_FILE}
 
 
 def trainer(options: Options) -> Trainer:

@@ -42,6 +42,7 @@ def status(cluster: Cluster) -> ClusterStatus:
             "running" if all(part.running for part in parts) else "queued",
             max(part.seconds for part in parts),
             parts[0].round,
+            parts[0].label,
         )
         for parts in turns.values()
     ]

@@ -39,6 +39,7 @@ class Follower:
     on_round: Callable[[Round], object] | None = None
     verbose: bool | int = False  # log every so many rounds
     checkpoint_path: str | os.PathLike[str] | None = None
+    job_name: str | None = None  # what others see in the list of jobs
 
 
 class Boosting:

@@ -12,7 +12,7 @@ from dtrain.job.driver import Driver
 from dtrain.job.lease import Lease
 from dtrain.job.place import place
 from dtrain.job.placement import Placement
-from dtrain.read.source import Source
+from dtrain.read.source import Source, describe
 from dtrain.worker import datasets
 
 
@@ -25,6 +25,7 @@ class Dataset:
         self._placement: Placement | None = placement
         self._source: Source | None = None  # for placing it again after a worker has left
         self._lease: Lease | None = None
+        self._origin = "placed data"
         self._claiming = asyncio.Lock()
 
     @classmethod
@@ -32,6 +33,7 @@ class Dataset:
         """Place data that is to outlast the job."""
         placement = await place(driver, await admit.join_for_work(driver, driver.cluster.on_gpu), source)
         dataset = cls(driver.cluster, placement)
+        dataset._origin = f"{describe(source)}, placed earlier"
         dataset._source, dataset._lease = source, await _keep(driver, placement)
         return dataset
 
@@ -39,6 +41,9 @@ class Dataset:
         """Keep the rows for the rest of a job, first placing them again if a worker has left with some."""
         if driver.cluster.address != self.cluster.address:
             raise InputError("The dataset was placed on another cluster.")
+        report = driver.recorder.report
+        if not report.data:
+            report.data, report.rows = f"the dataset {self.name!r}" if self.name else self._origin, self.rows
         with driver.excused():  # another job is placing them again, under its own guards
             await self._claiming.acquire()
         try:

@@ -13,26 +13,26 @@ No step handles faults. When the watchdog has a verdict, the steps are cancelled
 from __future__ import annotations
 
 import asyncio
+import json
 import os
-import socket
 import uuid
 from collections.abc import Callable, Coroutine, Hashable, Iterable, Iterator
 from concurrent import futures
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any, TypeVar
 
 import psutil
 
 from dtrain.core.wire import unpack
 from dtrain.errors import DtrainError, FitStalled, WorkerLost
-from dtrain.job import threads
+from dtrain.job import record, threads
 from dtrain.job.caller import Caller
 from dtrain.job.cluster import Cluster
 from dtrain.job.link import Link
 from dtrain.job.presence import Presence
 from dtrain.net.client_side import connection_args
-from dtrain.net.messages import LEFT, TICK_SECONDS, Event, SchedulerSample, Terms
+from dtrain.net.messages import LEFT, TICK_SECONDS, Event, Sample, SchedulerSample, Terms
 from dtrain.net.monitor import Monitor
 from dtrain.policy import wording
 from dtrain.policy.progress import ProgressTracker
@@ -46,6 +46,7 @@ T = TypeVar("T")
 Work = Callable[["Driver"], Coroutine[Any, Any, T]]
 
 _RELEASE_SECONDS, _ABORT_SECONDS = 3.0, 0.7  # to wait for the workers' word; hanging up frees everything regardless
+_TELL_SECONDS = 0.25  # for the scheduler to acknowledge an ending, which is on its way regardless
 
 
 def drive(
@@ -64,15 +65,16 @@ def drive(
     try:
         running = threads.start(driver.run(work, recover))
         caller.serve(running, lambda: caller.display.refresh(driver.recorder.rss_bytes))
-    except BaseException:  # Ctrl-C, or the error of a function that was run for the driver
+    except BaseException as error:  # Ctrl-C, or the error of a function that was run for the driver
+        driver.interruption = error
         threads.soon(driver.end, InterruptedError())
         futures.wait([running] if running else [], _ABORT_SECONDS + 1)
         raise
     finally:
         caller.display.close()
-    result, error = running.result()
-    if error is not None:
-        raise error
+    result, failure = running.result()
+    if failure is not None:
+        raise failure
     return result  # type: ignore[return-value]
 
 
@@ -81,18 +83,19 @@ class Driver:
         self.cluster, self.caller, self.recorder = cluster, caller, recorder
         self.clock = Clock()
         self.attempt = 0
+        self.interruption: BaseException | None = None  # what was raised in the caller's thread
         self._kind, self._embedded = kind, cluster.embedded  # if so, the scheduler's RSS is the user's own
         self._process = psutil.Process()
         self._news = asyncio.Event()
+        self.monitor = Monitor(self.clock)
         self._begin_attempt()
 
     def _begin_attempt(self) -> None:
         limits, outer = self.cluster.limits, self.caller.outer
         nested = outer is not None and outer.scheduler_address == self.caller.scheduler_address
-        client = f"{socket.gethostname()}, pid {os.getpid()}"
-        self.terms = Terms(uuid.uuid4().hex, limits.stall_timeout, client, limits.memory, nested)
+        client, label = f"{self.recorder.report.host}, pid {os.getpid()}", record.label(self.recorder.report)
+        self.terms = Terms(uuid.uuid4().hex, limits.stall_timeout, client, limits.memory, nested, label)
         self.links: dict[str, Link] = {}  # by address, the workers whose failure is the job's
-        self.monitor = Monitor(self.clock)
         self.presence = Presence(self.cluster, self._kind, self.terms.id)
         self.at_end = ExitStack()
         self.on_event: Callable[[Any, dict[str, int]], None] | None = None  # also gets each process's RSS
@@ -111,12 +114,24 @@ class Driver:
         self, work: Work[T], recover: Callable[[Driver, DtrainError], bool]
     ) -> tuple[T | None, BaseException | None]:
         """Return the result or the error. That isn't raised here, since the user's code may have raised anything."""
-        while True:
+        cluster = self.cluster
+        monitoring = self.monitor.run(
+            cluster.address, connection_args(cluster.client), self.terms.stall_timeout, self._hear
+        )
+        tasks = [self._start(monitoring), self._start(self._keep_ledger_informed())]
+        try:
             result = await self._attempt(work)
-            if not (isinstance(self.error, WorkerLost | FitStalled) and recover(self, self.error)):
-                return result, self.error
-            self.attempt += 1
-            self._begin_attempt()
+            while isinstance(self.error, WorkerLost | FitStalled) and recover(self, self.error):
+                self.attempt += 1
+                self._begin_attempt()
+                result = await self._attempt(work)
+            tasks[1].cancel()
+            await self._tell_ending()
+            return result, self.error
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
 
     async def _attempt(self, work: Work[T]) -> T | None:
         async def steps() -> T:
@@ -124,16 +139,12 @@ class Driver:
             self._stop.set()
             return result
 
-        cluster = self.cluster
-        monitoring = self.monitor.run(
-            cluster.address, connection_args(cluster.client), self.terms.stall_timeout, self._hear
-        )
-        tasks = [self._start(steps()), self._start(self._guard()), self._start(monitoring)]
+        tasks = [self._start(steps()), self._start(self._guard())]
         try:
             await self._stop.wait()
-            for task in tasks[:2]:
+            for task in tasks:
                 task.cancel()
-            await asyncio.wait(tasks[:2])
+            await asyncio.wait(tasks)
             await self._release()
         finally:
             for task in (tasks := [*tasks, *self._serving.values()]):
@@ -184,7 +195,31 @@ class Driver:
             for remark in wording.growth_notes(infos, scheduler_budget(scheduler, self.cluster.limits)):
                 self.note(remark)
 
+    # The scheduler's ledger
+
+    async def _keep_ledger_informed(self) -> None:
+        await self.scheduler()
+        while self._kind:
+            is_queued = self.moment.phase == "queue" or any(sample.queued for sample in self._samples())
+            await self._tell("queued" if is_queued else "running")
+            await asyncio.sleep(TICK_SECONDS)
+
+    async def _tell_ending(self) -> None:
+        silence = self.clock.now() - self.monitor.heard_at
+        if self._kind and self.monitor.sample and not self.monitor.lost and silence < self.terms.stall_timeout:
+            error = self.interruption or self.error
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_TELL_SECONDS):
+                    await (self._tell("ok") if error is None else self._tell(type(error).__name__, str(error)))
+
+    async def _tell(self, status: str, message: str = "") -> None:
+        info = record.record(self.recorder.report, str(self._kind), status, message, self.moment, len(self.links))
+        await self.monitor.tell(json.dumps(asdict(info)), self.terms.stall_timeout)
+
     # Guards
+
+    def _samples(self) -> list[Sample]:
+        return [link.watched.sample for link in self.links.values() if link.watched.sample]
 
     async def _guard(self) -> None:
         beat_at = self.clock.now()
@@ -198,8 +233,7 @@ class Driver:
                     link.channel.post_urgent(None)
                 if roster is not None and link.address not in roster.workers:
                     link.fail(LEFT)
-            samples = [link.watched.sample for link in self.links.values() if link.watched.sample]
-            self._progress.note_workers(now, samples, self.task_keys)
+            self._progress.note_workers(now, self._samples(), self.task_keys)
             self._progress.note_threads(now, lambda: thread_cpu_seconds(self._process, self.thread_ids))
             reason = self.presence.cancellation()
             self.monitor.lost |= self.cluster.client.status != "running"

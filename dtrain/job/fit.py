@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from dtrain.core.checkpoint import Checkpoint, History, Progress
 from dtrain.core.model import Model
@@ -22,6 +22,7 @@ from dtrain.job.driver import Driver, drive
 from dtrain.job.link import Link
 from dtrain.job.place import place
 from dtrain.job.placement import Placement
+from dtrain.job.record import checked_name
 from dtrain.policy import memory
 from dtrain.policy.balance import Balance
 from dtrain.read.source import Source
@@ -53,11 +54,13 @@ def fit(
         spec = replace(spec, params={"device": "cuda", **spec.params})
     follower, recorder, job = follower or Follower(), Recorder(), None
     try:
+        recorder.report.name = "" if follower.job_name is None else checked_name(follower.job_name)
         if spec.early_stopping_rounds and not (evals or spec.held_out):
             raise InputError("Early stopping needs an eval_set (--valid or --valid-fraction).")
         if follower.checkpoint_path is not None:
             check_writable(follower.checkpoint_path)
         checkpoint = resume if resume is None or isinstance(resume, Checkpoint) else Checkpoint.load(resume)
+        recorder.report.params = _all_params(spec)
         job = _Fit(spec, data, evals, Boosting(follower, checkpoint))
         progress, schema = drive(cluster, job.attempt, "fit", follower.display, recorder, job.recover)
         assert progress is not None
@@ -137,7 +140,22 @@ def _describe(driver: Driver, spec: FitSpec, schema: Schema, profile: Profile) -
     report = driver.recorder.report
     report.task, report.rows = schema.task, profile.rows
     report.features, report.classes = schema.features, list(schema.classes)
-    report.params = jsonable({**spec.params, "n_estimators": spec.rounds})
+    report.params = _all_params(spec)
     driver.caller.post(driver.caller.display.decided, report)
     for remark in profile.remarks(schema):
         driver.note(remark)
+
+
+def _all_params(spec: FitSpec) -> dict[str, Any]:
+    others = {
+        "objective": spec.objective,
+        "eval_metric": spec.metrics or None,
+        "early_stopping_rounds": spec.early_stopping_rounds,
+        "callbacks": spec.callbacks or None,
+        "missing": spec.missing,
+        "feature_types": spec.feature_types,
+        "feature_weights": spec.feature_weights,
+        "n_jobs": spec.threads,
+    }
+    given = {name: value for name, value in jsonable(others).items() if value is not None}
+    return {**jsonable(dict(spec.params)), "n_estimators": int(spec.rounds), **given}

@@ -29,7 +29,7 @@ from dtrain.job.tasks import Tasks
 from dtrain.policy import wording
 from dtrain.policy.balance import Balance
 from dtrain.read.encode import Encoder, Stream
-from dtrain.read.source import OnWorkers, Source
+from dtrain.read.source import OnWorkers, Source, describe
 from dtrain.worker import datasets, partitions
 
 _MOST_UNDER_WAY = 6
@@ -75,7 +75,8 @@ async def place(
 ) -> Placement:
     """Put an input on these workers for the length of the job. `check` sees the profile grow, and may refuse early."""
     await driver.enter("place", 1)
-    shards = _Shards()
+    shards, report = _Shards(), driver.recorder.report
+    report.data = report.data or describe(source)  # the first input is the job's main one
     if isinstance(source, OnWorkers):
         profile, as_read = await _stage(driver, links, staging := _Shards(), source, schema, check)
         stored = await _cut_again(links, shards, profile, as_read) if profile.rows else []
@@ -85,6 +86,7 @@ async def place(
         stored = as_read
     if not profile.rows:
         raise InputError("The data has no rows." if schema is None else "An evaluation set or the data has no rows.")
+    report.rows = report.rows or profile.rows
     digests = sorted((*slot.order, slot.digest) for _, slot in as_read)
     return shards.placement(profile, xxhash.xxh3_64_intdigest(repr(digests).encode()), stored)
 

@@ -20,7 +20,7 @@ from dtrain.job.score import score_batches, score_in_tasks, score_placed
 from dtrain.job.tasks import scatter
 from dtrain.read.collections import Partitions, StreamedCollections
 from dtrain.read.encode import Encoder, Stream
-from dtrain.read.source import OnWorkers, open_source
+from dtrain.read.source import OnWorkers, describe, open_source
 from dtrain.report.notebook import usual_display
 
 
@@ -33,6 +33,7 @@ def predict(cluster: Cluster | None, model: Model, output: Output, features: Any
         return (await score_placed(driver, scorer, await features.claim(driver)))[0]
 
     async def score_source(driver: Driver) -> Any:
+        driver.recorder.report.data = describe(source)
         if is_lazy:
             assert isinstance(source, Partitions | StreamedCollections)
             return await _as_collection(driver, scorer, source, encoder, features)

@@ -21,6 +21,7 @@ class Terms:
     client: str | None = None  # the driver's host and pid
     memory_bytes: int | None = None
     nested: bool = False  # the job was started from another job's `on_round`
+    label: str = ""  # the job's id, name and user, for those who wait behind it
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,7 @@ class Sample:
     rank: RankActivity | None
     gpu_bytes: int | None = None
     queued: bool = False  # the job waits for a rank
+    ahead: tuple[str, ...] = ()  # the labels of the jobs that it waits behind
     steps: int = 0  # grows while the worker reads or fetches the job's rows
     tasks: frozenset[Hashable] = frozenset()  # the keys of the Dask tasks that are running, whoever's they are
     fetching: bool = False  # Dask is fetching a task's input
@@ -115,6 +117,7 @@ class QueueEntry:
 
     job: str
     client: str  # its host and pid
+    label: str  # its id, name and user
     seconds: float  # since it reached the worker
     running: bool
     round: int | None
@@ -173,3 +176,4 @@ class SchedulerSample:
     host_bytes: int  # what its host or cgroup allows
     workers: Mapping[str, str]  # names by address
     killed_for_memory: Mapping[str, int]  # RSS by address, of workers that their nanny killed
+    cancelled_by: str | None = None  # who has asked for this job to stop

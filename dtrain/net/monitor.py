@@ -57,11 +57,22 @@ class Monitor:
         """Give the scheduler a moment to forget these keys, and return those that it hasn't."""
         return list(await self._ask("still_known", list(keys)))
 
-    async def _ask(self, question: str, subject: object) -> Any:
+    async def tell(self, record: str, stall_timeout: float) -> None:
+        """Give the ledger this job's record. If the connection closes before the job has ended, the ledger ends it."""
+        await self._ask("tell", record, stall_timeout)
+
+    async def records(self, job_id: str | None) -> list[str]:
+        """Return the ledger's JSON for one job, or for all."""
+        return list(await self._ask("records", job_id))
+
+    async def cancel(self, job_id: str, who: str) -> None:
+        await self._ask("cancel", job_id, who)
+
+    async def _ask(self, question: str, *arguments: object) -> Any:
         assert self._comm is not None
         self._answers.append(answer := asyncio.get_running_loop().create_future())
         with suppress(OSError):  # `run` reports it
-            await self._comm.write([question, subject])
+            await self._comm.write([question, *arguments])
         return await answer
 
 

@@ -1,11 +1,12 @@
-"""dtrain's monitor in the scheduler: it sends samples, locks names, and says which tasks are still known.
+"""dtrain's monitor in the scheduler: it sends samples, locks names, keeps the ledger, and says which tasks are known.
 
-It travels by value, so the scheduler needs no dtrain. It may import only what Dask itself needs, and `cgroup`.
+It travels by value, so the scheduler needs no dtrain. It may import only what Dask itself needs, `cgroup` and `ledger`.
 """
 
 from __future__ import annotations
 
 import asyncio
+import json
 import sys
 import time
 from contextlib import ExitStack, suppress
@@ -15,6 +16,7 @@ import cloudpickle
 import psutil
 from dask.utils import key_split
 
+from dtrain.net.ledger import NAME, Ledger
 from dtrain.system import cgroup
 from dtrain.system.cgroup import host_bytes
 
@@ -29,8 +31,10 @@ _FORGETTING_SECONDS = 1.0
 def install_monitor(dask_scheduler: Any, name: str, ready: str, tick_seconds: float) -> None:
     """Add the handler that sends a driver samples of the scheduler, and answers its questions."""
     locked: set[str] = set()
+    ledger: Ledger = dask_scheduler.extensions.setdefault(NAME, Ledger())
+    job_ids: dict[ExitStack, str] = {}  # of each connection's own job
 
-    async def send_samples(comm: Any) -> None:
+    async def send_samples(comm: Any, connection: ExitStack) -> None:
         process, allowed, addresses = psutil.Process(), host_bytes(), None
         with suppress(OSError):
             while True:
@@ -39,6 +43,7 @@ def install_monitor(dask_scheduler: Any, name: str, ready: str, tick_seconds: fl
                     "rss_bytes": process.memory_info().rss,
                     "host_bytes": allowed,
                     "killed_for_memory": {event["worker"]: event["rss"] for _, event in kills},
+                    "cancelled_by": ledger.cancelled_by(job_ids.get(connection)),
                 }
                 if addresses != (addresses := set(dask_scheduler.workers)):
                     fields["workers"] = {at: str(worker.name) for at, worker in dask_scheduler.workers.items()}
@@ -57,6 +62,20 @@ def install_monitor(dask_scheduler: Any, name: str, ready: str, tick_seconds: fl
             await asyncio.sleep(0.002)
         return [str(key) for key in keys]
 
+    async def tell(connection: ExitStack, text: str, stall_timeout: float) -> None:
+        ledger.update(record := json.loads(text), stall_timeout)
+        if connection not in job_ids:
+            job_ids[connection] = record["id"]
+            connection.callback(lambda: ledger.abandon(job_ids.pop(connection)))
+
+    async def records(connection: ExitStack, job_id: str | None) -> list[str]:
+        return ledger.records(job_id)
+
+    async def cancel(connection: ExitStack, job_id: str, who: str) -> None:
+        ledger.cancel(job_id, who)
+
+    questions: dict[str, Any] = {each.__name__: each for each in (lock, still_known, tell, records, cancel)}
+
     def forget_finished_tasks() -> None:
         key_split.cache_clear()  # it would keep 100,000 keys, and every job's are new
         spans = getattr(dask_scheduler.extensions.get("spans"), "spans", {})
@@ -71,10 +90,9 @@ def install_monitor(dask_scheduler: Any, name: str, ready: str, tick_seconds: fl
         with ExitStack() as connection, suppress(OSError):
             connection.callback(comm.abort)
             connection.callback(forget_finished_tasks)
-            connection.callback(asyncio.create_task(send_samples(comm)).cancel)
+            connection.callback(asyncio.create_task(send_samples(comm, connection)).cancel)
             while True:
-                question, subject = await comm.read()
-                answer: Any = lock if question == "lock" else still_known
-                await comm.write({"answer": await answer(connection, subject)})
+                question, *arguments = await comm.read()
+                await comm.write({"answer": await questions[question](connection, *arguments)})
 
     dask_scheduler.handlers.setdefault(name, serve)  # Dask would keep each new one in a cache

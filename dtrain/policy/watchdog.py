@@ -51,10 +51,13 @@ def judge(seen: Observation, limits: Limits) -> DtrainError | None:
     failed = sorted((w for w in seen.workers if w.failure), key=lambda worker: worker.failed_at)
     if seen.scheduler_lost:
         return wording.scheduler_lost(seen.moment)
+    if seen.scheduler is not None and seen.scheduler.cancelled_by is not None:
+        return wording.cancelled_by(seen.scheduler.cancelled_by, seen.moment)
     if failed:
         return _first_cause(failed, seen)
     if limits.timeout is not None and seen.elapsed_seconds > limits.timeout:
-        return wording.timed_out(limits.timeout, seen.moment)
+        ahead = {label: None for worker in seen.workers if worker.sample for label in worker.sample.ahead}
+        return wording.timed_out(limits.timeout, seen.moment, list(ahead))
     if seen.now - seen.scheduler_heard_at > limits.stall_timeout:
         return wording.scheduler_silent(limits.stall_timeout, seen.moment)
     if seen.scheduler is not None and seen.guards_scheduler:

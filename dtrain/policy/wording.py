@@ -25,6 +25,7 @@ from dtrain.system.sockets import Unanswered
 
 _RELEASED = "The call was stopped and what it held was released."
 _MORE_MEMORY = "Add workers, give them more memory, or raise --memory (Limits.memory)."
+_NAMED_JOBS = 5
 _NOTEWORTHY_SHARE, _LEAK_SHARE = 0.1, 0.25  # shares of a budget that steady growth has taken
 
 
@@ -188,6 +189,10 @@ def cancelled(reason: str, moment: Moment) -> Cancelled:
     return Cancelled(f"The job's Dask tasks were cancelled {moment}, for the reason {reason!r}.\n{_RELEASED}")
 
 
+def cancelled_by(who: str, moment: Moment) -> Cancelled:
+    return Cancelled(f"The job was cancelled by {who!r} {moment}.\n{_RELEASED}")
+
+
 def scheduler_lost(moment: Moment) -> ClusterUnavailable:
     return ClusterUnavailable(
         f"The connection to the scheduler closed {moment}.\n"
@@ -210,7 +215,14 @@ def scheduler_swollen(rss_bytes: int, budget_bytes: int, moment: Moment) -> Leak
     )
 
 
-def timed_out(seconds: float, moment: Moment) -> FitTimeout:
+def timed_out(seconds: float, moment: Moment, ahead: Sequence[str]) -> FitTimeout:
+    if ahead:
+        more = f", and {len(ahead) - _NAMED_JOBS:,} more" * (len(ahead) > _NAMED_JOBS)
+        return FitTimeout(
+            f"The call passed its time limit of {seconds:g} s {moment}, while it waited behind "
+            f"job{'s' * (len(ahead) > 1)} {', '.join(ahead[:_NAMED_JOBS])}{more}.\n{_RELEASED} "
+            "Raise --timeout (Limits.timeout), or see `dtrain jobs`."
+        )
     return FitTimeout(
         f"The call passed its time limit of {seconds:g} s {moment}.\n{_RELEASED} "
         "Raise --timeout (Limits.timeout), or train fewer rounds."

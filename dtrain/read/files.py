@@ -83,7 +83,7 @@ class FileSource:
                 raise InputError(f"With files, the {role} must be a column's name or position.")
         self.shape: tuple[int, int] | None = None
         self.progress: float | None = 0
-        self._options, self._first = options, first
+        self.options, self._first = options, first
         self._request = Request(roles, options.drop, options.categorical, keep)
         self.files, self._notes = options.find() if files is None else (files, [])
 
@@ -92,7 +92,7 @@ class FileSource:
         file = self.files[0]
         with file.reading():
             if not libsvm.recognise(file):
-                _Reading(self._options, self._request, Encoder()).check(file)
+                _Reading(self.options, self._request, Encoder()).check(file)
 
     def pieces(self, encoder: Encoder) -> Iterator[Batch]:
         return (batch for batch, _ in self.pieces_with_kept(encoder))
@@ -100,7 +100,7 @@ class FileSource:
     def pieces_with_kept(self, encoder: Encoder) -> Iterator[tuple[Batch, dict[str, Any]]]:
         """Yield each piece, with the columns named in `keep` as they stand in the file."""
         encoder.profile.notes.update(self._notes)
-        reading = _Reading(self._options, self._request, encoder)
+        reading = _Reading(self.options, self._request, encoder)
         if self._first is not None:
             reading.learn_from(self._first)
         total, done = sum(file.size for file in self.files) or 1, 0
@@ -116,7 +116,7 @@ class _Reading:
     """One pass over a series of files. It holds what the earlier files have settled for the later ones."""
 
     def __init__(self, options: Files, request: Request, encoder: Encoder) -> None:
-        self._options, self._request, self._encoder = options, request, encoder
+        self.options, self._request, self._encoder = options, request, encoder
         self._schema = schema = encoder.schema
         self._habits = schema.file if schema else FileHabits()
         self._first: Layout | None = None
@@ -170,10 +170,10 @@ class _Reading:
     def _reader(self, file: File, expected: Expected) -> Delimited | Parquet:
         if file.head(4) == b"PAR1":
             return Parquet(file, self._schema.columns if self._schema else ())
-        encoding = self._options.encoding
+        encoding = self.options.encoding
         if encoding is None and self._schema is not None and self._habits.encoding is not None:
             encoding = inherited_encoding(file, self._habits.encoding, lambda: expected.characters)
-        return Delimited(file, sniff(file, encoding or "utf-8", self._options.header, expected))
+        return Delimited(file, sniff(file, encoding or "utf-8", self.options.header, expected))
 
     def _finish(self, file: File, reader: Delimited | Parquet, layout: Layout) -> None:
         """Record how a file was read: in the profile and, unless a model has its own, in the habits for later files."""
@@ -186,7 +186,7 @@ class _Reading:
             layout.names,
             layout.header,
             layout.roles.get("label"),
-            self._options.na,
+            self.options.na,
             settler.file_convention("date"),
             settler.file_convention("number"),
             dialect.encoding if dialect else None,
@@ -225,7 +225,7 @@ class _Reading:
 
     def _encode(self, block: _Block, layout: Layout, sources: Mapping[str, str]) -> tuple[Batch, dict[str, Any]] | None:
         """Turn a block into a batch. `sources` maps each feature to this file's name for it."""
-        label = layout.roles.get("label") if self._options.drop_unlabeled else None
+        label = layout.roles.get("label") if self.options.drop_unlabeled else None
         if label in block.textual:  # first, so that rows without a label have no say in the columns' formats
             block = self._labeled(block, self._role_cells["label"].clean(block.columns[label]))
         elif label is not None:

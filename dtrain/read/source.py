@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import dask
 
-from dtrain.read.collections import Partitions, open_collections
+from dtrain.read.collections import Partitions, StreamedCollections, open_collections
 from dtrain.read.encode import Stream
 from dtrain.read.files import Files, FileSource
 from dtrain.read.tables import Tables
+
+_NAMED_PATHS = 3
 
 
 @dataclass(frozen=True)
@@ -56,3 +60,20 @@ def open_source(features: Any, roles: Mapping[str, Any], name: str = "X") -> Sou
     if any(dask.is_dask_collection(value) for value in [features, *roles.values()]):
         return open_collections(features, roles, name)
     return Tables(features, roles, name)
+
+
+def describe(source: Source) -> str:
+    """Say where the rows come from, in words that others may see."""
+    if not isinstance(source, FileSource | WorkerFiles):
+        return "Dask collections" if isinstance(source, Partitions | StreamedCollections) else "a table in memory"
+    paths = source.options.paths
+    assert isinstance(paths, tuple)
+    shown = [str(path if "://" in str(path) else Path(path).expanduser().absolute()) for path in paths[:_NAMED_PATHS]]
+    return ", ".join(map(without_secrets, shown)) + f", and {len(paths) - len(shown):,} more" * (
+        len(paths) > len(shown)
+    )
+
+
+def without_secrets(text: str) -> str:
+    """Take the user, password and query out of each URL in a text."""
+    return re.sub(r"://(?:[^\s?]*@)?([^\s?]*)(?:\?\S*)?", r"://\1", text)

@@ -6,9 +6,10 @@ The memory in use on a worker's GPU stands among them as "gpu NAME".
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any, ClassVar
 
 import numpy as np
@@ -73,6 +74,12 @@ class Facts:
 @dataclass
 class FitFacts(Facts):
     kind = "fit"
+    id: str = ""  # the job's, as `dtrain jobs` lists it
+    name: str = ""
+    user: str = ""
+    host: str = ""
+    started: str = ""  # ISO 8601, in UTC
+    data: str = ""  # where the rows came from
     task: str | None = None
     rows: int = 0
     features: dict[str, str] = field(default_factory=dict)
@@ -195,6 +202,34 @@ class CallStatus:
     state: str
     seconds: float
     round: int | None
+    job: str  # its id, name and user
+
+
+@dataclass(frozen=True)
+class JobInfo:
+    """A job as the scheduler's ledger has it."""
+
+    id: str
+    name: str
+    user: str
+    host: str
+    kind: str  # "fit", "predict" or "place"
+    status: str  # "queued", "running", "ok", or the name of the error's class
+    started: str  # ISO 8601, in UTC
+    data: str  # where the rows came from
+    rows: int | None
+    round: int | None  # how many are done
+    rounds: int | None
+    workers: int
+    params: dict[str, Any]
+    message: str  # the error's text
+    seconds: float = 0
+
+    @classmethod
+    def from_json(cls, text: str) -> JobInfo:
+        """Read a record, passing over any field that a later release has added."""
+        record = json.loads(text)
+        return cls(**{each.name: record[each.name] for each in fields(cls)})
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import logging
 import time
+import uuid
 from collections.abc import Mapping
+from datetime import UTC, datetime
 
 from dtrain.report.facts import FitFacts, Memory
 from dtrain.report.records import FitReport
+from dtrain.system import identity
 
 logger = logging.getLogger("dtrain")
 
@@ -45,7 +48,8 @@ class Recorder:
     """Accounts for a job's time and memory in its report."""
 
     def __init__(self) -> None:
-        self.report = FitReport()
+        started = datetime.now(UTC).isoformat(timespec="seconds")
+        self.report = FitReport(id=uuid.uuid4().hex[:12], user=identity.user(), host=identity.host(), started=started)
         self.phase = "queue"
         self.rss_bytes: dict[str, int] = {}
         self._began = self._phase_began = time.perf_counter()

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 from statistics import median
 from typing import TypeAlias
 
@@ -17,6 +18,7 @@ from dtrain.report.facts import (
     FitFacts,
     Growth,
     Iteration,
+    JobInfo,
     ProcessStatus,
     Round,
     SoakFacts,
@@ -74,6 +76,9 @@ def fit_facts(report: FitFacts) -> dict[str, str]:
     if (final := report.final_round) and final.metrics:
         which = "last round" if report.best_round is None else f"best round, {report.best_round}"
         facts["Validation"] = f"{describe_metrics(final)} ({which})"
+    if report.id and report.scheduler_budget_bytes is not None:  # a private cluster's jobs can't be looked up
+        name = f" {report.name!r}" * bool(report.name)
+        facts["Job"] = f"{report.id}{name}, started by {report.user} on {report.host} at {_local_time(report.started)}"
     if report.peak_rss_bytes:
         facts["Phases"] = ", ".join(f"{name} {seconds:.2f} s" for name, seconds in report.phases.items())
         # An embedded cluster's scheduler and workers are threads of the client.
@@ -128,10 +133,38 @@ def processes(found: Sequence[ProcessStatus]) -> Table:
 
 
 def calls(found: Sequence[CallStatus]) -> Table:
-    return [["Client", "State", "For", "Round"]] + [
-        [each.client, each.state, format_time(each.seconds), "" if each.round is None else str(each.round)]
+    return [["Job", "Client", "State", "For", "Round"]] + [
+        [each.job, each.client, each.state, format_time(each.seconds), "" if each.round is None else str(each.round)]
         for each in found
     ]
+
+
+def job_facts(job: JobInfo) -> dict[str, str]:
+    """Return a job's facts as text, by heading. Those that it lacks are empty."""
+    return {
+        "ID": job.id,
+        "Name": job.name,
+        "User": f"{job.user} on {job.host}",
+        "Kind": job.kind,
+        "Status": job.status,
+        "Started": _local_time(job.started),
+        "Time": format_time(job.seconds),
+        "Rows": "" if job.rows is None else f"{job.rows:,}",
+        "Round": "" if job.rounds is None else f"{job.round or 0:,}/{job.rounds:,}",
+        "Workers": str(job.workers),
+        "Data": job.data,
+        "Parameters": ", ".join(f"{name}={value}" for name, value in job.params.items()),
+        "Error": job.message,
+    }
+
+
+def jobs(found: Sequence[JobInfo]) -> Table:
+    header = ["ID", "Name", "User", "Kind", "Status", "Started", "Time", "Rows", "Round"]
+    return [header] + [[facts[heading] for heading in header] for facts in map(job_facts, found)]
+
+
+def _local_time(started: str) -> str:
+    return f"{datetime.fromisoformat(started).astimezone():%Y-%m-%d %H:%M:%S}"
 
 
 def datasets(infos: Sequence[DatasetInfo]) -> Table:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import time
+from collections.abc import Mapping
 
 from dask.utils import format_time
 from rich import box
@@ -37,6 +38,10 @@ def _console(*, stderr: bool) -> Console:
 
 def print_table(rows: tables.Table, if_empty: str) -> None:
     _console(stderr=False).print(_rendered(rows) if rows[1:] else if_empty)
+
+
+def print_facts(facts: Mapping[str, str]) -> None:
+    _console(stderr=False).print(printable("\n".join(f"{name}: {fact}" for name, fact in facts.items() if fact)))
 
 
 class Terminal(Display):

@@ -39,6 +39,7 @@ class Reservation:
     budget_bytes: Callable[[], int]  # what the job's limit leaves for all the worker's ranks
     nested: bool = False
     displaceable: bool = False  # it gives way while its rank has nothing to do
+    label: str = ""  # names the job
     state: State = State.WAITING
     rank: RankProcess | None = None
     decided: asyncio.Event = field(default_factory=asyncio.Event)  # it is no longer waiting
@@ -67,6 +68,12 @@ class Reservations:
     def room_bytes(self, reservation: Reservation) -> int:
         """Return by how much a job's rank may still grow."""
         return reservation.budget_bytes() - self.rss_bytes()
+
+    def labels_ahead(self, reservation: Reservation | None) -> tuple[str, ...]:
+        """Name the jobs that a reservation waits behind."""
+        if reservation is None or reservation.state is not State.WAITING:
+            return ()
+        return tuple(each.label for each in self.queue[: self.queue.index(reservation)] if each.label)
 
     def warm_up(self) -> None:
         """Start a rank while rows are still arriving, unless there is one."""

@@ -125,6 +125,7 @@ class Session:
             rank=self._rank_activity(),
             gpu_bytes=resources.gpu.used_bytes() if resources.gpu else None,
             queued=self._is(State.WAITING),
+            ahead=resources.reservations.labels_ahead(self._reservation),
             steps=self.steps,
             tasks=worker_side.running_tasks(resources.worker),
             seceded=worker_side.seceded_tasks(resources.worker),
@@ -136,7 +137,9 @@ class Session:
             return None
         activity, seconds = self._rank_activity(), self.resources.clock.now() - self._began_at
         in_round = activity.pulse.round if activity else None
-        return QueueEntry(self.terms.id, str(self.terms.client), seconds, self._is(State.GRANTED), in_round)
+        return QueueEntry(
+            self.terms.id, str(self.terms.client), self.terms.label, seconds, self._is(State.GRANTED), in_round
+        )
 
     def check_room(self, more_bytes: int, what: str) -> None:
         """Raise if the worker itself can't safely take `more_bytes`. Unlike a rank, it has no cap but this."""
@@ -188,7 +191,7 @@ class Session:
             while not self._is(State.GRANTED):
                 displaceable = self._load_model is not None
                 self._reservation = new = Reservation(
-                    self._hear_rank, self._ranks_budget, self.terms.nested, displaceable
+                    self._hear_rank, self._ranks_budget, self.terms.nested, displaceable, self.terms.label
                 )
                 await self.resources.reservations.add(new).decided.wait()
                 if self._load_model is not None and new.rank is not None:

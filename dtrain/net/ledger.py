@@ -1,0 +1,82 @@
+"""The scheduler's record of dtrain's jobs: those that are under way, and the latest that have ended.
+
+It travels by value with the monitor, so it may import only the standard library. Every release of dtrain on a cluster
+shares the one ledger, so a record is JSON, and a change to this class needs a new `NAME`.
+"""
+
+from __future__ import annotations
+
+import json
+import logging
+import sys
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+
+cloudpickle.register_pickle_by_value(sys.modules[__name__])
+
+NAME = "dtrain ledger 1"
+REMEMBERED_JOBS = 1000
+UNDER_WAY = ("queued", "running")
+
+
+@dataclass
+class _Live:
+    record: dict[str, Any]
+    began_at: float
+    heard_at: float = 0
+    stall_timeout: float = 0
+    cancelled_by: str | None = None
+
+
+class Ledger:
+    def __init__(self, now: Callable[[], float] = time.monotonic) -> None:
+        self._now = now
+        self._live: dict[str, _Live] = {}
+        self._ended: deque[tuple[str, str]] = deque(maxlen=REMEMBERED_JOBS)  # each job's id and JSON
+
+    def update(self, record: dict[str, Any], stall_timeout: float) -> None:
+        """Take a job's record from its driver, which sends the next within `stall_timeout`."""
+        job = self._live.setdefault(record["id"], _Live(record, self._now()))
+        job.record, job.heard_at, job.stall_timeout = record, self._now(), stall_timeout
+        if record["status"] not in UNDER_WAY:
+            self._end(record["id"])
+
+    def abandon(self, job_id: str) -> None:
+        """End a job whose driver has hung up, unless it has ended already."""
+        if job_id in self._live:
+            message = "Its client went away: it was killed, or lost its connection to the scheduler."
+            self._live[job_id].record |= {"status": "Cancelled", "message": message}
+            self._end(job_id)
+
+    def cancel(self, job_id: str, who: str) -> None:
+        """Mark a job that is under way, for its driver to stop."""
+        if (job := self._live.get(job_id)) is not None:
+            job.cancelled_by = job.cancelled_by or who
+
+    def cancelled_by(self, job_id: str | None) -> str | None:
+        return self._live[job_id].cancelled_by if job_id in self._live else None
+
+    def records(self, job_id: str | None = None) -> list[str]:
+        """Return the JSON of one job or of all: those that have ended in that order, and then the rest."""
+        live = [(key, self._shown(job)) for key, job in self._live.items() if job_id in (None, key)]
+        return [text for key, text in [*self._ended, *live] if job_id in (None, key)]
+
+    def _shown(self, job: _Live) -> str:
+        record = job.record | {"seconds": round(self._now() - job.began_at, 3)}
+        if (silence := self._now() - job.heard_at) > job.stall_timeout and record["status"] in UNDER_WAY:
+            message = f"Its client has sent nothing for {silence:.0f} s, so it is suspended or cut off."
+            record |= {"status": "FitStalled", "message": message}
+        return json.dumps(record, separators=(",", ":"))
+
+    def _end(self, job_id: str) -> None:
+        job = self._live.pop(job_id)
+        self._ended.append((job_id, self._shown(job)))
+        # Under "distributed", so that it is printed; not under its "scheduler", whose lines are also kept in memory.
+        logging.getLogger("distributed.dtrain").info(
+            "Job %(id)s (%(kind)s %(name)r of %(user)r on %(host)r) ended: %(status)s", job.record
+        )
