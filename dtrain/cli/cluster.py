@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from dtrain.cluster.hosts import Workers
     from dtrain.cluster.launch import Launcher
 
+_DASHBOARD = "127.0.0.1:8787"
 _file = click.option(
     "--scheduler-file", default=shared.USUAL_FILE, metavar="FILE", help=f"By default, {shared.USUAL_FILE}."
 )
@@ -30,6 +31,8 @@ _workers = shared.group(
     click.option("--host", metavar="ADDRESS", help="The address to listen on."),
     click.option("--interface", metavar="NAME", help="The network interface to listen on, such as ib0."),
     click.option("--ports", metavar="FIRST-LAST", help="For the workers and their ranks. By default, any free ones."),
+    click.option("--max-job-time", metavar="TIME", help="A ceiling on any job, not counting the queue."),
+    click.option("--max-job-memory", metavar="SIZE", help="A ceiling on any job's budget on each worker."),
     click.option("--foreground", is_flag=True, help="Stay until stopped, as systemd and SLURM expect."),
 )
 
@@ -43,12 +46,22 @@ def cluster() -> None:
 @_file
 @click.option("--port", type=click.IntRange(0, 65535), default=0, help="The scheduler's. By default, any free one.")
 @click.option("--tls/--no-tls", default=True, help="Without TLS, anyone who can connect can run code.")
+@click.option("--dashboard", is_flag=True, help=f"Serve Dask's dashboard and metrics at {_DASHBOARD}.")
+@click.option("--dashboard-address", metavar="HOST:PORT", help="Serve them here instead. They ask for no password.")
 @_workers
 def up(**options: Any) -> None:
     """Start a scheduler and this host's workers, with TLS, on loopback unless --host or --interface is given."""
     from dtrain.cluster import hosts
 
-    _start(options, lambda launcher, workers: hosts.up(launcher, workers, options["port"], tls=options["tls"]))
+    dashboard = options["dashboard_address"] or (_DASHBOARD if options["dashboard"] else None)
+
+    def start(launcher: Launcher, workers: Workers) -> list[str]:
+        names = hosts.up(launcher, workers, options["port"], tls=options["tls"], dashboard=dashboard)
+        if dashboard is not None:
+            click.echo(f"Dashboard: http://{dashboard.rpartition(':')[0]}:{launcher.dashboard_port()}/status", err=True)
+        return names
+
+    _start(options, start)
 
 
 @cluster.command()

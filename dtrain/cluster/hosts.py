@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 import socket
 import tempfile
 from contextlib import ExitStack
@@ -19,7 +20,7 @@ from dtrain.cluster.launch import CUDA_WORKER, DASK_WORKER, Launcher
 from dtrain.errors import ClusterUnavailable, InputError
 from dtrain.job.cluster import Cluster
 from dtrain.job.driver import Driver, drive
-from dtrain.limits import Limits, port_range, size
+from dtrain.limits import Limits, port_range, seconds, size
 from dtrain.system import gpu
 from dtrain.system.cgroup import host_bytes
 from dtrain.system.scratch import unfit
@@ -40,6 +41,8 @@ class Workers:
     host: str | None = None
     interface: str | None = None
     ports: str | None = None
+    max_job_time: str | None = None
+    max_job_memory: str | None = None
 
     def address(self) -> str | None:
         if self.host and self.interface:
@@ -66,11 +69,19 @@ class Workers:
             raise InputError(f"ports is {self.ports}, but each of the {count} workers needs {_FEWEST_PORTS} or more.")
         for number in range(count):
             arguments = list(common)
-            environment = {"CUDA_VISIBLE_DEVICES": devices[number].uuid} if devices else {}
+            environment = self._ceilings() | ({"CUDA_VISIBLE_DEVICES": devices[number].uuid} if devices else {})
             if own := ports[len(ports) * number // count : len(ports) * (number + 1) // count]:
                 arguments += ["--worker-port", str(own[0]), *([] if devices else ["--nanny-port", str(own[1])])]
                 environment["DASK_DTRAIN__RANK_PORTS"] = f"{own[2]}:{own[-1]}"
             found.append((arguments, environment))
+        return found
+
+    def _ceilings(self) -> dict[str, str]:
+        found = {}
+        if self.max_job_time is not None:
+            found["DASK_DTRAIN__MAX_JOB_TIME"] = str(seconds("max-job-time", self.max_job_time))
+        if self.max_job_memory is not None:
+            found["DASK_DTRAIN__MAX_JOB_MEMORY"] = str(size("max-job-memory", self.max_job_memory))
         return found
 
     def _scratch(self) -> str:
@@ -85,15 +96,21 @@ class Workers:
         return next((each for each in usual if Path(each).is_dir() and not unfit(each)), usual[0])
 
 
-def up(launcher: Launcher, workers: Workers, port: int = 0, *, tls: bool = True) -> list[str]:
+def up(
+    launcher: Launcher, workers: Workers, port: int = 0, *, tls: bool = True, dashboard: str | None = None
+) -> list[str]:
     """Start a scheduler and this host's workers, on loopback unless told otherwise. Returns the workers' names."""
     workers.settings()  # raises on bad settings before anything starts
+    if dashboard is not None and not re.fullmatch(r".+:\d+", dashboard):
+        raise InputError(f"--dashboard-address is {dashboard!r}; it must be a host and a port, such as 127.0.0.1:8787.")
+    if dashboard is not None and not find_spec("bokeh"):
+        raise InputError("Dask's dashboard needs bokeh. Install dtrain's extra `dashboard`.")
     if launcher.running or (launcher.scheduler_file.exists() and _scheduler_answers(launcher)):
         raise InputError(
             f"{launcher.scheduler_file} belongs to a cluster that is running. "
             "Stop it first (dtrain cluster down), or name another --scheduler-file."
         )
-    launcher.start_scheduler(workers.address() or "127.0.0.1", port, tls=tls)
+    launcher.start_scheduler(workers.address() or "127.0.0.1", port, tls=tls, dashboard=dashboard)
     return join(launcher, workers)
 
 

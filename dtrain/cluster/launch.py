@@ -55,13 +55,18 @@ class Launcher:
                     found[name] = process
         return found
 
-    def start_scheduler(self, host: str = "127.0.0.1", port: int = 0, *, tls: bool = True) -> None:
+    def start_scheduler(
+        self, host: str = "127.0.0.1", port: int = 0, *, tls: bool = True, dashboard: str | None = None
+    ) -> None:
+        """Start the scheduler. It serves Dask's dashboard and other pages only if given a `dashboard` address."""
         self._make_folder()
         self.scheduler_file.unlink(missing_ok=True)
         if tls:
             credentials.generate(self.folder)
         arguments = ["--host", host, "--port", str(port), *self._common_arguments(tls)]
-        self._spawn("scheduler", [sys.executable, "-m", "distributed.cli.dask_scheduler", *arguments], _FORGET_SOON)
+        arguments += _NO_DASHBOARD if dashboard is None else ["--dashboard-address", dashboard]
+        environment = _FORGET_SOON | (_NO_PAGES if dashboard is None else {})
+        self._spawn("scheduler", [sys.executable, "-m", "distributed.cli.dask_scheduler", *arguments], environment)
 
         def announced() -> bool:
             with suppress(ClusterUnavailable):
@@ -79,10 +84,12 @@ class Launcher:
     ) -> psutil.Process:
         address = credentials.read_address(self.scheduler_file)
         self._make_folder()
-        common = self._common_arguments(address.startswith("tls://"))
-        return self._spawn(
-            name, [*command, "--name", name, "--death-timeout", "60", *common, *arguments], environment or {}
-        )
+        common = ["--death-timeout", "60", *_NO_DASHBOARD, *self._common_arguments(address.startswith("tls://"))]
+        return self._spawn(name, [*command, "--name", name, *common, *arguments], {**_NO_PAGES, **(environment or {})})
+
+    def dashboard_port(self) -> int:
+        """Return the port of the scheduler's pages. Dask takes any free one if the one asked for is in use."""
+        return int(json.loads(self.scheduler_file.read_bytes())["services"]["dashboard"])
 
     def _make_folder(self) -> None:
         check_writable(self.scheduler_file)
@@ -94,13 +101,13 @@ class Launcher:
     def _common_arguments(self, tls: bool) -> list[str]:
         certificate, key = str(self.folder / credentials.CERTIFICATE), str(self.folder / credentials.KEY)
         secure = ["--protocol", "tls", "--tls-ca-file", certificate, "--tls-cert", certificate, "--tls-key", key]
-        return ["--scheduler-file", str(self.scheduler_file), *_NO_DASHBOARD, *(secure if tls else [])]
+        return ["--scheduler-file", str(self.scheduler_file), *(secure if tls else [])]
 
     def _spawn(self, name: str, command: Sequence[str], environment: Mapping[str, str]) -> psutil.Process:
         with self.log(name).open("ab") as log:
             child = subprocess.Popen(
                 command,
-                env={**os.environ, **_NO_PAGES, **environment},
+                env={**os.environ, **environment},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -74,6 +74,9 @@ async def join_all(driver: Driver, *, paused_too: bool = False) -> list[Link]:
     if not usable:
         raise wording.none_answers(links[0].name, links[0].address, len(links))
     driver.depend_on(usable)
+    for link in usable:
+        if link.info.at_ceiling and (cluster.limits.memory or 0) > link.info.budget_bytes:
+            driver.note(wording.memory_ceiling(link.info))
     return sorted(usable, key=lambda link: (len(link.info.queue), not link.info.warm, link.address))
 
 

@@ -337,7 +337,8 @@ class Driver:
 
     def open(self, name: str, address: str) -> Link:
         """Begin a session on a worker. Its fate doesn't matter until it is passed to `depend_on`."""
-        link = Link(name, address, self.clock)
+        installed = self.monitor.sample is not None and address in self.monitor.sample.installed
+        link = Link(name, address, self.clock, installed=installed)
         self._serving[link] = self._start(link.serve(connection_args(self.cluster.client), self.terms, self._hear))
         return link
 

@@ -31,7 +31,7 @@ class _Keeper:
     """The connection through which one Dask client keeps data on one worker."""
 
     def __init__(self, cluster: Cluster, name: str, address: str) -> None:
-        self.link, self.leases = Link(name, address, Clock()), set[str]()
+        self.link, self.leases = Link(name, address, Clock(), installed=True), set[str]()
         self._settled = asyncio.Event()  # it is connected, or never will be
         terms = Terms(uuid.uuid4().hex, cluster.limits.stall_timeout)
         self._serving = asyncio.create_task(self.link.serve(connection_args(cluster.client), terms, self._hear))

@@ -25,7 +25,9 @@ P = ParamSpec("P")
 
 
 class Link:
-    def __init__(self, name: str, address: str, clock: Clock) -> None:
+    def __init__(self, name: str, address: str, clock: Clock, *, installed: bool = False) -> None:
+        """If the worker is known to have dtrain `installed`, it isn't asked."""
+        self._installed = installed
         self.name, self.address = name, address
         self.watched = Watched(name, address, clock.now())
         self.is_dialled = False
@@ -63,7 +65,9 @@ class Link:
             comm = await dial.dial(self.address, connection_args, terms.stall_timeout)
             self.is_dialled = True
             try:
-                await dial.enter(comm, self.address, lambda: self._install(comm), terms=asdict(terms))
+                await dial.enter(
+                    comm, self.address, lambda: self._install(comm), installed=self._installed, terms=asdict(terms)
+                )
                 self.channel = Channel(comm, self._clock)
                 hear(None)
                 await self.channel.run(take)

@@ -49,14 +49,19 @@ async def dial(address: str, connection_args: Mapping[str, Any], stall_timeout: 
     return comm
 
 
-async def enter(comm: Comm, address: str, install: Callable[[], Awaitable[None]], **arguments: Any) -> None:
-    """Hand a connection over to dtrain's handler, calling `install` first unless the handler is known to be there."""
+async def enter(
+    comm: Comm, address: str, install: Callable[[], Awaitable[None]], *, installed: bool = False, **arguments: Any
+) -> None:
+    """Hand a connection over to dtrain's handler, calling `install` first unless the handler is known to be there.
+
+    Dask logs a line for each installation, and a traceback for each call of a handler that isn't there.
+    """
 
     async def answers() -> bool:
         await comm.write({"op": handler_name(), **arguments})
         return bool(await comm.read() == READY)  # without such a handler, Dask answers None
 
-    if address in _installed_at and await answers():
+    if (installed or address in _installed_at) and await answers():
         return
     await install()
     if not await answers():

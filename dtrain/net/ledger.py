@@ -10,9 +10,10 @@ import json
 import logging
 import sys
 import time
-from collections import deque
-from collections.abc import Callable
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import cloudpickle
@@ -22,6 +23,7 @@ cloudpickle.register_pickle_by_value(sys.modules[__name__])
 NAME = "dtrain ledger 1"
 REMEMBERED_JOBS = 1000
 UNDER_WAY = ("queued", "running")
+_BUCKET_SECONDS = (0.1, 1, 10, 60, 600, 3600, float("inf"))
 
 
 @dataclass
@@ -38,6 +40,9 @@ class Ledger:
         self._now = now
         self._live: dict[str, _Live] = {}
         self._ended: deque[tuple[str, str]] = deque(maxlen=REMEMBERED_JOBS)  # each job's id and JSON
+        self._endings, self._ended_within = Counter[str](), Counter[float]()  # by status; by bucket of seconds
+        self._total_seconds = 0.0
+        self.teardown: Callable[[], None] = lambda: None  # Dask calls this when the scheduler closes
 
     def update(self, record: dict[str, Any], stall_timeout: float) -> None:
         """Take a job's record from its driver, which sends the next within `stall_timeout`."""
@@ -63,19 +68,37 @@ class Ledger:
 
     def records(self, job_id: str | None = None) -> list[str]:
         """Return the JSON of one job or of all: those that have ended in that order, and then the rest."""
-        live = [(key, self._shown(job)) for key, job in self._live.items() if job_id in (None, key)]
+        live = [(key, self._text(job)) for key, job in self._live.items() if job_id in (None, key)]
         return [text for key, text in [*self._ended, *live] if job_id in (None, key)]
 
-    def _shown(self, job: _Live) -> str:
+    def metrics(self, core: ModuleType) -> Iterator[Any]:
+        """Yield Prometheus's families, given `prometheus_client.core`."""
+        ended = core.CounterMetricFamily("dtrain_jobs", "Jobs that have ended", labels=["status"])
+        for status, count in self._endings.items():
+            ended.add_metric([status], count)
+        yield ended
+        live = Counter(self._shown(job)["status"] for job in self._live.values())
+        for status in UNDER_WAY:
+            yield core.GaugeMetricFamily(f"dtrain_jobs_{status}", f"Jobs that are {status}", live[status])
+        buckets = [(str(float(most)).replace("inf", "+Inf"), self._ended_within[most]) for most in _BUCKET_SECONDS]
+        yield core.HistogramMetricFamily("dtrain_job_seconds", "How long jobs took", buckets, self._total_seconds)
+
+    def _text(self, job: _Live) -> str:
+        return json.dumps(self._shown(job), separators=(",", ":"))
+
+    def _shown(self, job: _Live) -> dict[str, Any]:
         record = job.record | {"seconds": round(self._now() - job.began_at, 3)}
         if (silence := self._now() - job.heard_at) > job.stall_timeout and record["status"] in UNDER_WAY:
             message = f"Its client has sent nothing for {silence:.0f} s, so it is suspended or cut off."
             record |= {"status": "FitStalled", "message": message}
-        return json.dumps(record, separators=(",", ":"))
+        return record
 
     def _end(self, job_id: str) -> None:
         job = self._live.pop(job_id)
-        self._ended.append((job_id, self._shown(job)))
+        self._ended.append((job_id, self._text(job)))
+        self._total_seconds += (seconds := self._now() - job.began_at)
+        self._endings[job.record["status"]] += 1
+        self._ended_within.update(most for most in _BUCKET_SECONDS if seconds <= most)
         # Under "distributed", so that it is printed; not under its "scheduler", whose lines are also kept in memory.
         logging.getLogger("distributed.dtrain").info(
             "Job %(id)s (%(kind)s %(name)r of %(user)r on %(host)r) ended: %(status)s", job.record

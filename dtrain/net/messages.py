@@ -1,6 +1,6 @@
 """What a driver, a worker and its rank say to each other."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -51,7 +51,7 @@ class Failure:
     """Why a session has ended."""
 
     # "peer" is an error of the collective, whose cause usually lies on another worker.
-    kind: Literal["input", "raised", "crashed", "peer", "memory", "gpu", "disk", "lost", "expired"]
+    kind: Literal["input", "raised", "crashed", "peer", "memory", "gpu", "disk", "lost", "expired", "overtime"]
     text: str
     traceback: str = ""
     round: int | None = None  # the rank's own, since the driver hears of rounds late and only from one rank
@@ -144,6 +144,7 @@ class WorkerInfo:
     # After each recent fit: the worker's RSS less Dask's data, and the scheduler's RSS.
     history: tuple[tuple[int, int], ...]
     sample: Sample
+    at_ceiling: bool = False  # the budget is the most that the worker allows any job
 
     @property
     def room_bytes(self) -> int:
@@ -176,4 +177,5 @@ class SchedulerSample:
     host_bytes: int  # what its host or cgroup allows
     workers: Mapping[str, str]  # names by address
     killed_for_memory: Mapping[str, int]  # RSS by address, of workers that their nanny killed
+    installed: Collection[str] = ()  # as the list of workers changes: those that are known to have this dtrain
     cancelled_by: str | None = None  # who has asked for this job to stop

@@ -6,6 +6,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from distributed.comm import Comm
@@ -45,7 +46,7 @@ class Monitor:
     def _hear(self, fields: dict[str, Any]) -> None:
         self.heard_at = self._clock.now()
         if "answer" not in fields:  # the list of workers comes only when it has changed
-            self.sample = SchedulerSample(**{"workers": self.sample.workers if self.sample else {}, **fields})
+            self.sample = replace(self.sample, **fields) if self.sample else SchedulerSample(**fields)
         elif not (answer := self._answers.popleft()).cancelled():
             answer.set_result(fields["answer"])
 
@@ -77,6 +78,9 @@ class Monitor:
 
 
 async def _install(comm: Comm) -> None:
+    await comm.write({"op": "get_metadata", "keys": [dial.handler_name()], "default": False})
+    if await comm.read():
+        return
     terms = {"name": dial.handler_name(), "ready": dial.READY, "tick_seconds": TICK_SECONDS}
     try:
         await dial.run(comm, "run_function", install_monitor, **terms)

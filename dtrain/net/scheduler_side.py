@@ -1,6 +1,7 @@
 """dtrain's monitor in the scheduler: it sends samples, locks names, keeps the ledger, and says which tasks are known.
 
-It travels by value, so the scheduler needs no dtrain. It may import only what Dask itself needs, `cgroup` and `ledger`.
+It travels by value, so the scheduler needs no dtrain. It may import only what Dask itself needs, and modules that
+travel by value too.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ import psutil
 from dask.utils import key_split
 
 from dtrain.net.ledger import NAME, Ledger
+from dtrain.net.prometheus import publish
 from dtrain.system import cgroup
 from dtrain.system.cgroup import host_bytes
 
@@ -25,14 +27,21 @@ cloudpickle.register_pickle_by_value(cgroup)
 
 # Dask would open a span for each job's tasks, and keep it for ever. So they all share this one.
 SPAN = {"name": ("dtrain",), "ids": ("dtrain",)}
+METRIC = "dtrain"  # in a worker's heartbeat: the name of the handler that it has, if any
 _FORGETTING_SECONDS = 1.0
 
 
 def install_monitor(dask_scheduler: Any, name: str, ready: str, tick_seconds: float) -> None:
     """Add the handler that sends a driver samples of the scheduler, and answers its questions."""
     locked: set[str] = set()
-    ledger: Ledger = dask_scheduler.extensions.setdefault(NAME, Ledger())
+    if NAME not in dask_scheduler.extensions:
+        new = dask_scheduler.extensions[NAME] = Ledger()
+        new.teardown = publish(dask_scheduler.address, new.metrics)
+    ledger: Ledger = dask_scheduler.extensions[NAME]
     job_ids: dict[ExitStack, str] = {}  # of each connection's own job
+
+    def is_installed(worker: Any) -> bool:
+        return bool(worker.metrics.get(METRIC) == name)
 
     async def send_samples(comm: Any, connection: ExitStack) -> None:
         process, allowed, addresses = psutil.Process(), host_bytes(), None
@@ -47,6 +56,7 @@ def install_monitor(dask_scheduler: Any, name: str, ready: str, tick_seconds: fl
                 }
                 if addresses != (addresses := set(dask_scheduler.workers)):
                     fields["workers"] = {at: str(worker.name) for at, worker in dask_scheduler.workers.items()}
+                    fields["installed"] = [at for at in addresses if is_installed(dask_scheduler.workers[at])]
                 await comm.write(fields)
                 await asyncio.sleep(tick_seconds)
 
@@ -96,3 +106,4 @@ def install_monitor(dask_scheduler: Any, name: str, ready: str, tick_seconds: fl
                 await comm.write({"answer": await questions[question](connection, *arguments)})
 
     dask_scheduler.handlers.setdefault(name, serve)  # Dask would keep each new one in a cache
+    dask_scheduler.set_metadata([name], True)

@@ -8,6 +8,7 @@ from distributed.comm import Comm
 
 from dtrain.net import dial
 from dtrain.net.messages import Terms
+from dtrain.net.scheduler_side import METRIC
 
 _EXTENSION = "dtrain"
 
@@ -27,6 +28,7 @@ def install_handler(worker: Worker, resident: object, serve: Callable[[Comm, Ter
 
     worker.extensions[_EXTENSION] = resident
     worker.handlers[dial.handler_name()] = handle
+    worker.metrics[METRIC] = lambda _: dial.handler_name()
 
 
 def running_tasks(worker: Worker) -> frozenset[Hashable]:

@@ -63,6 +63,11 @@ def failure(name: str, what: Failure, info: WorkerInfo | None, sample: Sample | 
                 f"Worker {name} gave up on this client {moment}: {what.text}.\n"
                 "The client was suspended or cut off, so its ranks were stopped to let other fits run. Run it again."
             )
+        case "overtime":
+            return FitTimeout(
+                f"Worker {name} stopped the job {moment}: {what.text} (dtrain.max-job-time).\n"
+                f"{_RELEASED} Resume from the checkpoint, or train fewer rounds."
+            )
         case "disk":
             assert info is not None
             return disk_full(info, f"filled up {moment} ({what.text})")
@@ -183,6 +188,10 @@ def none_answers(name: str, address: str, count: int) -> ClusterUnavailable:
         f"None of the {count} workers answers, such as {name} at {address}.\n"
         "They are frozen, or this machine can't reach them directly, which dtrain needs in order to send data."
     )
+
+
+def memory_ceiling(info: WorkerInfo) -> str:
+    return f"Workers allow a job at most {size(info.budget_bytes)} (dtrain.max-job-memory), whatever it asks for."
 
 
 def cancelled(reason: str, moment: Moment) -> Cancelled:

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import math
 import shutil
 from collections import deque
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from types import ModuleType
+from typing import Any
 
 import dask
 import psutil
 from distributed import Worker
 from distributed.comm import get_address_host
 
-from dtrain.limits import port_range
+from dtrain.limits import port_range, seconds, size
 from dtrain.net import worker_side
 from dtrain.net.messages import QueueEntry, Sample, WorkerInfo
 from dtrain.system import gpu
@@ -29,6 +33,8 @@ SAFE_SHARE = 0.9  # of a worker's own limit; its nanny kills it at 0.95
 class Resources:
     def __init__(self, worker: Worker) -> None:
         self.worker, self.clock = worker, Clock()
+        self.max_job_seconds = _ceiling("dtrain.max-job-time", seconds)
+        self.max_job_bytes = _ceiling("dtrain.max-job-memory", size)
         self.disk = ThreadPoolExecutor(1, thread_name_prefix="dtrain-disk")
         self.store = Store(partial(Shard, worker.local_directory, self.disk), self.clock)
         start_rank = partial(RankProcess, worker_side.threads(worker), worker.local_directory, self.clock)
@@ -54,6 +60,11 @@ class Resources:
         host, used = psutil.virtual_memory(), self.rss_bytes() + self.reservations.rss_bytes()
         return bool(used > SAFE_SHARE * self.budget_bytes() or host.available < 0.05 * host.total)
 
+    def metrics(self, core: ModuleType) -> Iterator[Any]:
+        """Yield Prometheus's families, given `prometheus_client.core`."""
+        yield core.GaugeMetricFamily("dtrain_rank_rss_bytes", "RSS of the ranks", self.reservations.rss_bytes())
+        yield core.GaugeMetricFamily("dtrain_shard_bytes", "Rows on the scratch disk", self.store.size_bytes())
+
     def describe(self, budget_bytes: int, sample: Sample, queue: tuple[QueueEntry, ...]) -> WorkerInfo:
         worker = self.worker
         return WorkerInfo(
@@ -62,6 +73,7 @@ class Resources:
             host="127.0.0.1" if self.in_client else get_address_host(worker.address),
             threads=worker_side.threads(worker),
             budget_bytes=budget_bytes,
+            at_ceiling=budget_bytes == self.max_job_bytes,
             used_bytes=sample.worker_rss_bytes,
             scratch=worker.local_directory,
             scratch_free_bytes=shutil.disk_usage(worker.local_directory).free,
@@ -74,3 +86,8 @@ class Resources:
             history=tuple(self.history),
             sample=sample,
         )
+
+
+def _ceiling(key: str, parse: Callable[[str, Any], float]) -> float:
+    """Return a limit on every job from Dask's configuration, or infinity."""
+    return math.inf if (value := dask.config.get(key, None)) is None else parse(key, value)

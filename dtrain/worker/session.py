@@ -38,7 +38,7 @@ class Session:
         self.resources, self.terms, self.is_open = resources, terms, True
         self.holds = holds  # the shards for which a Dask task keeps the worker busy
         self.on_change = on_change  # to be called when such a task may no longer be needed
-        self.budget_bytes = resources.budget_bytes(terms.memory_bytes)
+        self.budget_bytes = int(min(resources.budget_bytes(terms.memory_bytes), resources.max_job_bytes))
         self.at_end = ExitStack()
         self.leases: set[str | None] = set()  # on shards that it keeps between jobs
         self.steps = 0
@@ -49,6 +49,7 @@ class Session:
         self._task_function: Blob | None = None
         self._reservation: Reservation | None = None
         self._is_capped = True
+        self._rank_seconds, self._ticked_at = 0.0, self._began_at  # for how long it has held a rank, as of when
         self._load_model: Blob | None = None  # the call that readies a rank to score
         self._getting_rank = asyncio.Lock()
 
@@ -78,8 +79,13 @@ class Session:
     def tick(self) -> None:
         if not self.is_open or self.terms.client is None:
             return
-        if self.resources.clock.now() - self._channel.heard_at > (limit := self.terms.stall_timeout):
+        now, ceiling = self.resources.clock.now(), self.resources.max_job_seconds
+        self._rank_seconds += (now - self._ticked_at) * self._is(State.GRANTED)
+        self._ticked_at = now
+        if now - self._channel.heard_at > (limit := self.terms.stall_timeout):
             self.fail(Failure("expired", f"nothing was heard from this client for {limit:g} s"))
+        elif self._rank_seconds > ceiling:
+            self.fail(Failure("overtime", f"it allows a job {ceiling:g} s, not counting the queue"))
         else:
             self._channel.post_urgent(self.sample())
 

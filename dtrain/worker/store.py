@@ -34,6 +34,9 @@ class Store:
     def keys(self) -> frozenset[str]:
         return frozenset(self._entries)
 
+    def size_bytes(self) -> int:
+        return sum(entry.shard.size for entry in self._entries.values())
+
     def create(self, key: str, holder: Hashable) -> None:
         self._entries[key] = _Entry(self._new_shard(), self._clock.now(), {holder: True})
 

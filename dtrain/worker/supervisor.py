@@ -10,6 +10,7 @@ from contextlib import suppress
 from distributed import Worker
 from distributed.comm import Comm
 
+from dtrain.net import prometheus
 from dtrain.net.channel import Channel
 from dtrain.net.messages import TICK_SECONDS, Failure, Terms
 from dtrain.system import scratch
@@ -27,6 +28,7 @@ class Supervisor:
         self._loop = asyncio.get_running_loop()
         self._changed = asyncio.Event()
         self._ticker: asyncio.Task[None] | None = None
+        self._withdraw_metrics = prometheus.publish(worker.address, self.resources.metrics)
 
     async def serve(self, comm: Comm, terms: Terms) -> None:
         """Run one session until its connection closes."""
@@ -87,6 +89,7 @@ class Supervisor:
 
     async def close(self) -> None:
         """Dask calls this when the worker closes."""
+        self._withdraw_metrics()
         for session in list(self.sessions.values()):
             with suppress(RuntimeError):  # as in `serve`
                 session.fail(Failure("lost", "it was shut down or retired"))
