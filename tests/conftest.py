@@ -1,3 +1,5 @@
+import signal
+
 import cloudpickle
 import harness
 import pytest
@@ -8,6 +10,9 @@ import dtrain
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 cloudpickle.register_pickle_by_value(harness)
+
+# A shell starts a background command with SIGINT ignored, which the tests' own processes would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
