@@ -27,7 +27,7 @@ from dtrain.core.spec import OLD_XGBOOST
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 ROWS_FOR_RANKS = {1: 900, 2: 21_000, 3: 38_000}
-BINARY_METRICS = ["logloss", "auc", "aucpr", "error", "error@0.7" + "0" * (not OLD_XGBOOST), "rmse"]  # 3.2 repeats 0.70
+BINARY_METRICS = ["logloss", "auc", "aucpr", "error", "error@0.7", "rmse"]
 RANKING_METRICS = ["ndcg@5", "ndcg@3-", "map@5", "pre@2", "auc"]
 # Each objective's estimator, kind of label and metrics.
 OBJECTIVES = {
@@ -312,3 +312,11 @@ def test_fit_equals_plain_xgboosts(trainer, tmp_path, seed):
             plain.fit(**plain_given, xgb_model=str(plain_file))
     assert_same_scores(ours, plain, *probe)
     assert_same_history(ours, plain)
+
+
+def test_metric_goes_by_xgboosts_name_and_has_one_value_a_round(trainer):
+    """Plain XGBoost at times logs a metric that it respells more than once a round."""
+    X = np.random.default_rng(0).random((300, 2))
+    given = {"X": X, "y": X[:, 0] > 0.5, "eval_set": [(X, X[:, 1] > 0.5)], "verbose": False}
+    ours = trainer.fit(dtrain.DaskXGBClassifier(n_estimators=3, eval_metric=["error@0.70", "auc"]), **given)
+    assert_same_history(ours, xgboost.XGBClassifier(n_estimators=3, eval_metric=["error@0.7", "auc"]).fit(**given))
