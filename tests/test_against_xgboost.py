@@ -316,7 +316,7 @@ def test_fit_equals_plain_xgboosts(trainer, tmp_path, seed):
 
 def test_metric_goes_by_xgboosts_name_and_has_one_value_a_round(trainer):
     """Plain XGBoost at times logs a metric that it respells more than once a round."""
-    X = np.random.default_rng(0).random((300, 2))
+    X = np.random.default_rng(0).random((300, 2)).round(1)
     given = {"X": X, "y": X[:, 0] > 0.5, "eval_set": [(X, X[:, 1] > 0.5)], "verbose": False}
     ours = trainer.fit(dtrain.DaskXGBClassifier(n_estimators=3, eval_metric=["error@0.70", "auc"]), **given)
     assert_same_history(ours, xgboost.XGBClassifier(n_estimators=3, eval_metric=["error@0.7", "auc"]).fit(**given))
