@@ -113,7 +113,7 @@ class _Runner:
         self._meter = Meter(observer.cluster)
         self._workload = replace(workload, connection=connection)
         if fork:
-            (self._folder / "workload").write_bytes(pack(self._workload))
+            (self._folder / "workload").write_bytes(pack(self._workload).data)
         if self._own is not None:
             self._own.heal(self._meter.workers)
         self._first: Outcome | None = None
