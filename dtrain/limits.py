@@ -9,6 +9,8 @@ from dask.utils import parse_bytes, parse_timedelta
 
 from dtrain.errors import InputError
 
+UNLIMITED_BYTES = 1 << 62  # for a look at a cluster, which must work however large the scheduler is
+
 
 @dataclass(frozen=True, init=False)
 class Limits:

@@ -18,7 +18,7 @@ from dtrain.errors import ClusterUnavailable, DtrainError
 from dtrain.job import admit
 from dtrain.job.cluster import Cluster
 from dtrain.job.driver import Driver, drive
-from dtrain.limits import Limits
+from dtrain.limits import UNLIMITED_BYTES, Limits
 from dtrain.net.messages import WorkerInfo
 from dtrain.policy.estimate import RANK_BYTES
 from dtrain.policy.watchdog import scheduler_budget
@@ -28,7 +28,7 @@ from dtrain.worker import checkup
 from dtrain.worker.checkup import Host
 
 CHECKS = ("workers", "network", "memory", "scratch", "gpu")
-_LIMITS = Limits(stall_timeout=5, timeout=20, scheduler_memory=1 << 62)  # report a large scheduler, don't raise
+_LIMITS = Limits(stall_timeout=5, timeout=20, scheduler_memory=UNLIMITED_BYTES)  # report a large scheduler, don't raise
 _MOST_PEERS = 32  # each worker tries to reach at most this many others
 _LITTLE_BYTES = 1 << 30
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from dtrain.job import named
 from dtrain.job.cluster import Cluster
 from dtrain.job.driver import Driver, drive
-from dtrain.limits import Limits
+from dtrain.limits import UNLIMITED_BYTES, Limits
 from dtrain.net.messages import QueueEntry, SchedulerSample, WorkerInfo
 from dtrain.policy.watchdog import scheduler_budget
 from dtrain.report.facts import CallStatus, ClusterStatus, DatasetInfo, ProcessStatus
@@ -18,7 +18,7 @@ def status(cluster: Cluster) -> ClusterStatus:
         datasets = await named.describe(driver)
         return await driver.scheduler(), datasets, {address: link.info for address, link in driver.links.items()}
 
-    lenient = replace(cluster, limits=Limits(stall_timeout=5, scheduler_memory=1 << 62))
+    lenient = replace(cluster, limits=Limits(stall_timeout=5, scheduler_memory=UNLIMITED_BYTES))
     scheduler, datasets, infos = drive(lenient, look, display=Silent())
     budget = scheduler_budget(scheduler, cluster.limits)
     processes = [ProcessStatus("scheduler", cluster.address, "up", scheduler.rss_bytes, None, budget)]

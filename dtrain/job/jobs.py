@@ -10,6 +10,7 @@ from dtrain.errors import FitStalled, InputError
 from dtrain.job.cluster import Cluster
 from dtrain.job.driver import Driver, drive
 from dtrain.job.record import who
+from dtrain.limits import UNLIMITED_BYTES
 from dtrain.net.ledger import REMEMBERED_JOBS, UNDER_WAY
 from dtrain.report import tables
 from dtrain.report.facts import JobInfo
@@ -61,7 +62,7 @@ def find(cluster: Cluster, job_id: str) -> JobInfo:
 
 def _lenient(cluster: Cluster) -> Cluster:
     """A swollen scheduler is just when people need to see and stop its jobs."""
-    return replace(cluster, limits=replace(cluster.limits, scheduler_memory=1 << 62))
+    return replace(cluster, limits=replace(cluster.limits, scheduler_memory=UNLIMITED_BYTES))
 
 
 async def _look(driver: Driver, job_id: str | None) -> list[JobInfo]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import socket
 from typing import Any
 
 from dtrain.errors import InputError
@@ -15,7 +16,7 @@ _NAME_LETTERS, _TEXT_LETTERS, _VALUE_LETTERS, _MOST_PARAMS = 100, 1000, 100, 60
 
 
 def who() -> str:
-    return f"{identity.user()} on {identity.host()}"
+    return f"{identity.user()} on {socket.gethostname()}"
 
 
 def checked_name(name: object) -> str:
@@ -30,6 +31,7 @@ def label(report: FitFacts) -> str:
 
 
 def record(report: FitFacts, kind: str, status: str, message: str, moment: Moment, workers: int) -> JobInfo:
+    rounds_done = report.rounds[-1].index + 1 if report.rounds else None
     return JobInfo(
         id=report.id,
         name=report.name,
@@ -40,7 +42,7 @@ def record(report: FitFacts, kind: str, status: str, message: str, moment: Momen
         started=report.started,
         data=_cut(report.data, _TEXT_LETTERS),
         rows=report.rows or None,
-        round=moment.round if moment.round is not None else report.rounds[-1].index + 1 if report.rounds else None,
+        round=rounds_done if moment.round is None else moment.round,
         rounds=report.params.get("n_estimators"),
         workers=workers,
         params={_cut(name, _VALUE_LETTERS): _short(value) for name, value in [*report.params.items()][:_MOST_PARAMS]},

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import socket
 import time
 import uuid
 from collections.abc import Mapping
@@ -49,7 +50,9 @@ class Recorder:
 
     def __init__(self) -> None:
         started = datetime.now(UTC).isoformat(timespec="seconds")
-        self.report = FitReport(id=uuid.uuid4().hex[:12], user=identity.user(), host=identity.host(), started=started)
+        self.report = FitReport(
+            id=uuid.uuid4().hex[:12], user=identity.user(), host=socket.gethostname(), started=started
+        )
         self.phase = "queue"
         self.rss_bytes: dict[str, int] = {}
         self._began = self._phase_began = time.perf_counter()

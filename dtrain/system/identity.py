@@ -1,8 +1,7 @@
-"""Who is running this process, and where. It is the process's own word, not proof."""
+"""Who is running this process. It is the process's own word, not proof."""
 
 import getpass
 import os
-import socket
 
 
 def user() -> str:
@@ -10,7 +9,3 @@ def user() -> str:
         return getpass.getuser()
     except (KeyError, OSError):  # a container may run under an id that has no name
         return str(os.getuid())
-
-
-def host() -> str:
-    return socket.gethostname()
