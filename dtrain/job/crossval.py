@@ -13,7 +13,7 @@ from dtrain.core.model import Model
 from dtrain.core.output import Output
 from dtrain.core.scorer import Scorer
 from dtrain.core.spec import FitSpec
-from dtrain.errors import InputError
+from dtrain.errors import DtrainError, FitStalled, InputError, WorkerLost
 from dtrain.job.boost import Follower
 from dtrain.job.cluster import Cluster
 from dtrain.job.dataset import Dataset
@@ -70,6 +70,9 @@ def _fit_folds(cluster: Cluster, spec: FitSpec, data: Dataset, folds: int, follo
         placement = await data.claim(driver)
         return await score_placed(driver, scorer, placement, part.folds(placement.profile, schema)[1][0])
 
+    def recover(driver: Driver, error: DtrainError) -> bool:
+        return isinstance(error, WorkerLost | FitStalled) and driver.attempt < spec.retries
+
     report, values, numbers = CrossValidationReport(), None, np.zeros(data.rows, np.min_scalar_type(folds))
     try:
         for number in range(folds):
@@ -78,7 +81,7 @@ def _fit_folds(cluster: Cluster, spec: FitSpec, data: Dataset, folds: int, follo
             model, schema = fitted.model, fitted.model.schema
             report.add(fitted.report)
             scorer = Scorer(model, [Output("proba" if schema.classes else "value")])
-            scores, scored = drive(cluster, score_held_out, "predict", recover=lambda d, _: d.attempt < spec.retries)
+            scores, scored = drive(cluster, score_held_out, "predict", recover=recover)
             values = scores if values is None else values
             values[scored], numbers[scored] = scores[scored], number
     except BaseException as error:

@@ -25,7 +25,7 @@ from typing import Any, TypeVar
 import psutil
 
 from dtrain.core.wire import unpack
-from dtrain.errors import DtrainError, FitStalled, WorkerLost
+from dtrain.errors import DtrainError
 from dtrain.job import record, threads
 from dtrain.job.caller import Caller
 from dtrain.job.cluster import Cluster
@@ -121,7 +121,7 @@ class Driver:
         tasks = [self._start(monitoring), self._start(self._keep_ledger_informed())]
         try:
             result = await self._attempt(work)
-            while isinstance(self.error, WorkerLost | FitStalled) and recover(self, self.error):
+            while isinstance(self.error, DtrainError) and recover(self, self.error):
                 self.attempt += 1
                 self._begin_attempt()
                 result = await self._attempt(work)

@@ -12,7 +12,7 @@ from dtrain.core.model import Model
 from dtrain.core.profile import Profile
 from dtrain.core.schema import Schema
 from dtrain.core.spec import FitSpec
-from dtrain.errors import DtrainError, InputError
+from dtrain.errors import DtrainError, FitStalled, InputError, WorkerLost
 from dtrain.job import admit
 from dtrain.job.boost import Boosting, Follower
 from dtrain.job.build import Subset, build
@@ -84,7 +84,7 @@ class _Fit:
     def recover(self, driver: Driver, error: DtrainError) -> bool:
         """Decide whether to try again after a worker was lost or stalled, and if so record it."""
         report = driver.recorder.report
-        if driver.attempt >= self._spec.retries:
+        if not isinstance(error, WorkerLost | FitStalled) or driver.attempt >= self._spec.retries:
             return False
         rounds, cause = self.boosting.checkpoint.rounds if self.boosting.checkpoint else 0, str(error).split("\n")[0]
         report.recoveries.append(Recovery(driver.recorder.elapsed_seconds, type(error).__name__, cause, rounds))
