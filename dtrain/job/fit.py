@@ -48,11 +48,12 @@ def fit(
     evals: Sequence[Data] = (),
     follower: Follower | None = None,
     resume: Checkpoint | str | os.PathLike[str] | None = None,
+    recorder: Recorder | None = None,
 ) -> Fitted:
     """Train a model. An evaluation set that is `data` itself isn't placed again. Any error carries the checkpoint."""
     if cluster.on_gpu:
         spec = replace(spec, params={"device": "cuda", **spec.params})
-    follower, recorder, job = follower or Follower(), Recorder(), None
+    follower, recorder, job = follower or Follower(), recorder or Recorder(), None
     try:
         recorder.report.name = "" if follower.job_name is None else checked_name(follower.job_name)
         if spec.early_stopping_rounds and not (evals or spec.held_out):
