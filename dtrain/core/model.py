@@ -118,6 +118,10 @@ class Model:
     def _is_linear(self) -> bool:
         return self.kinds["booster"] == "gblinear"
 
+    def count_trees(self) -> int:
+        """Return about how many trees a row goes through: one for each round and class."""
+        return self.booster.num_boosted_rounds() * (len(self.schema.classes) if len(self.schema.classes) > 2 else 1)
+
     def importance(self) -> dict[str, float]:
         """Return the leading features' shares of the gain of all splits."""
         gains = {} if self._is_linear else self.booster.get_score(importance_type="total_gain")

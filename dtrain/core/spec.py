@@ -52,7 +52,7 @@ class FitSpec:
     collective: Any  # an xgboost.collective.Config
     base: Model | None
     config: Mapping[str, Any]  # what `xgboost.set_config` has set in the caller's thread
-    ranks: int | None = None  # the most workers to train on
+    ranks: int | None = None  # how many workers train, each with a rank of its own; None: as the fit needs
     retries: int = 0
     held_out: tuple[float, float] | None = None  # the part of [0, 1) whose rows are held out as an evaluation set
     stopping_share: float = 0  # the share of the other rows that is kept back to decide early stopping
@@ -146,7 +146,11 @@ class FitSpec:
         hist = self.params.get("tree_method", "hist") in ("hist", "auto")
         if "updater" in self.params:
             hist = self.params["updater"] == "grow_quantile_histmaker"
-        return hist and self._setting("booster") != "gblinear"
+        return hist and not self.is_linear
+
+    @property
+    def is_linear(self) -> bool:
+        return bool(self._setting("booster") == "gblinear")
 
     def single_rank_reason(self, roles: Collection[str] = ()) -> str | None:
         """Return the setting or column, if any, with which several ranks would give a wrong model or none."""
@@ -154,7 +158,7 @@ class FitSpec:
         objective = self._setting("objective")
         reasons = {
             f"objective={objective}": objective in objectives,
-            "booster=gblinear": self._setting("booster") == "gblinear",
+            "booster=gblinear": self.is_linear,
             "tree_method=exact": self.params.get("tree_method") == "exact",
             "updater=grow_colmaker": "grow_colmaker" in str(self.params.get("updater")),
             # Each rank would estimate the position bias, and scale the weights, from its own queries alone.

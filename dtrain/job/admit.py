@@ -1,4 +1,4 @@
-"""Choosing a job's workers, connecting to them, and getting their ranks."""
+"""Choosing a job's workers, connecting to them, and getting a share of each."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dtrain.errors import ClusterUnavailable, listing
 from dtrain.job.driver import Driver
 from dtrain.job.link import Link
-from dtrain.net.messages import LEFT
+from dtrain.net.messages import LEFT, Share
 from dtrain.policy import wording
 from dtrain.system import gpu
 from dtrain.worker.session import Session
@@ -77,7 +77,7 @@ async def join_all(driver: Driver, *, paused_too: bool = False) -> list[Link]:
     for link in usable:
         if link.info.at_ceiling and (cluster.limits.memory or 0) > link.info.budget_bytes:
             driver.note(wording.memory_ceiling(link.info))
-    return sorted(usable, key=lambda link: (len(link.info.queue), not link.info.warm, link.address))
+    return sorted(usable, key=lambda link: (link.info.load, not link.info.warm, link.address))
 
 
 async def _connect(driver: Driver, workers: Mapping[str, str]) -> list[Link]:
@@ -134,8 +134,8 @@ def keep_only(driver: Driver, addresses: Iterable[str]) -> None:
     driver.close(driver.links[address] for address in driver.links.keys() - set(addresses))
 
 
-async def reserve(driver: Driver, links: Iterable[Link], *, capped: bool) -> None:
-    """Get a rank on each worker. All jobs ask in the order of the addresses, so none can deadlock."""
+async def reserve(driver: Driver, shares: Mapping[Link, Share]) -> None:
+    """Get a share of each worker. All jobs ask in the order of the addresses, so none can deadlock."""
     await driver.enter("queue")
-    for link in sorted(links, key=lambda link: link.address):
-        await link.request(Session.reserve, capped)
+    for link in sorted(shares, key=lambda link: link.address):
+        await link.request(Session.reserve, shares[link])

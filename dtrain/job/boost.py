@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import logging
 import os
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
+from dtrain.core.batch import Array
 from dtrain.core.checkpoint import Checkpoint, Progress
 from dtrain.core.spec import FitSpec
 from dtrain.core.wire import pack
@@ -20,6 +24,7 @@ from dtrain.policy import wording
 from dtrain.policy.wording import Moment
 from dtrain.rank import boost as in_rank
 from dtrain.rank.boost import Raised, RoundDone
+from dtrain.rank.metrics import Contribution
 from dtrain.report.facts import Round, jsonable
 from dtrain.report.notebook import usual_display
 from dtrain.report.recorder import Display
@@ -57,10 +62,18 @@ class Boosting:
             if resume.rounds > spec.rounds:
                 raise InputError(f"The checkpoint has {resume.rounds} rounds, more than the {spec.rounds} asked for.")
 
-        def on_event(event: RoundDone | Progress | Raised, rss_bytes: dict[str, int]) -> None:
+        contributions = [deque[Array]() for _ in links]
+
+        def on_event(event: RoundDone | Progress | Raised | Contribution, rss_bytes: dict[str, int]) -> None:
             if isinstance(event, Progress):
                 self.checkpoint = Checkpoint(event, matrices.digest, settings)
                 driver.caller.post(self._save)
+            elif isinstance(event, Contribution):
+                contributions[event.rank].append(event.values)
+                if all(contributions):
+                    whole = pack(np.concatenate([own.popleft() for own in contributions]))
+                    for link in links if event.for_all else links[:1]:
+                        link.request(Session.send_to_rank, whole)
             elif isinstance(event, Raised):
                 moment = Moment("boost", event.failure.round)
                 driver.end(wording.failure(links[event.rank].name, event.failure, None, None, moment), at_once=False)
@@ -70,9 +83,11 @@ class Boosting:
         driver.on_event = on_event
         await driver.enter("boost", spec.rounds)
         driver.at(round=resume.rounds if resume else 0)
-        arguments = spec, matrices.keys, resume.progress if resume else None, self._follower.on_round is not None
+        arguments = resume.progress if resume else None, self._follower.on_round is not None
         results = [
-            link.run(view.shards, in_rank.boost, *arguments, view, spec.threads or link.info.threads, group)
+            link.run(
+                view.shards, in_rank.boost, spec, matrices.keys[link], *arguments, view, matrices.threads[link], group
+            )
             for (link, view), group in zip(matrices.views.items(), await _groups(driver, spec, links), strict=True)
         ]
         for result in results:

@@ -21,12 +21,15 @@ from dtrain.core.schema import Schema
 from dtrain.core.spec import FitSpec
 from dtrain.errors import InputError
 from dtrain.job import admit
+from dtrain.job.arrange import arrange
 from dtrain.job.driver import Driver
 from dtrain.job.link import Link
-from dtrain.job.place import onto
 from dtrain.job.placement import Placement
+from dtrain.job.staffing import Staffing
+from dtrain.net.messages import Share
 from dtrain.policy import memory, wording
-from dtrain.policy.estimate import Estimate
+from dtrain.policy.estimate import Estimate, estimate
+from dtrain.policy.teams import Team
 from dtrain.rank import matrix
 from dtrain.rank.state import Census, View
 from dtrain.report.facts import WorkerShare
@@ -39,9 +42,9 @@ class Subset:
     placement: Placement
     fold: Fold | None = None
 
-    def count(self, link: Link) -> int:
-        """Return about how many of the rows are on a worker."""
-        rows, fold = self.placement.rows(link.address), self.fold
+    def count(self, link: Link | None = None) -> int:
+        """Return about how many rows there are, in all or on one worker."""
+        rows, fold = self.placement.rows(link.address) if link else self.placement.profile.rows, self.fold
         if fold is None:
             return rows
         return round(rows * (fold.high - fold.low if fold.held_out else 1 - fold.high + fold.low))
@@ -50,7 +53,8 @@ class Subset:
 @dataclass(frozen=True)
 class Matrices:
     views: Mapping[Link, View]  # of the training rows, in rank order
-    keys: Sequence[str]  # under which the ranks have the training matrix, and then each evaluation set's
+    keys: Mapping[Link, Sequence[str]]  # under which a rank has the training matrix, and then each evaluation set's
+    threads: Mapping[Link, int]  # the most that each rank may get
     digest: str  # of the rows and features, for a checkpoint
 
     @property
@@ -58,37 +62,56 @@ class Matrices:
         return list(self.views)
 
 
-async def build(driver: Driver, spec: FitSpec, schema: Schema, train: Subset, evals: Sequence[Subset]) -> Matrices:
-    links = _choose_ranks(driver, spec, train.placement)
-    train, evals = await _gathered(links, train, evals)
-    links.sort(key=lambda link: train.placement.first_row(link.address))
-    needs = _plan_memory(driver, spec, schema, links, train, evals)
-    on_disk = [link for link in links if memory.goes_on_disk(spec, link.info, needs[link])]
+async def build(
+    driver: Driver, spec: FitSpec, schema: Schema, staffing: Staffing, train: Subset, evals: Sequence[Subset]
+) -> Matrices:
+    eval_rows = sum(rows.count() for rows in evals if rows != train)
+    chosen = staffing.choose(driver, spec, schema, train.placement, train.count(), eval_rows)
+    train, evals = await _arranged(driver, chosen, train, evals)
+    chosen = [team for team in chosen if team.host.address in train.placement.slots]
+    # A rank's seed goes by its place, so the ranks stand in the order of their rows.
+    teams = {team.host: team for team in sorted(chosen, key=lambda team: train.placement.first_row(team.host.address))}
+    links, threads = list(teams), {link: team.threads(spec.threads) for link, team in teams.items()}
+    if spec.is_linear and not spec.threads:
+        threads = dict.fromkeys(links, 1)  # its model would differ from run to run
+    admit.keep_only(driver, [member.address for team in chosen for member in team.members])
+    needs = _plan_memory(driver, spec, schema, teams, threads, train, evals)
+    on_disk = [link for link in links if memory.goes_on_disk(spec, teams[link].info, needs[link])]
     for link in on_disk:
-        driver.note(wording.trains_from_disk(link.info, needs[link].peak_bytes))
-    await admit.reserve(driver, links, capped=not spec.on_gpu)
+        driver.note(wording.trains_from_disk(teams[link].info, needs[link].peak_bytes))
+    shares: dict[Link, Share] = {}
+    for link, team in teams.items():
+        for_rank = Share(0, threads[link], capped=not spec.on_gpu, shards=frozenset([train.placement.id]))
+        shares |= team.shares(None if staffing.takes_all_memory or spec.on_gpu else needs[link].peak_bytes, for_rank)
+    await admit.reserve(driver, shares)
     await driver.enter("matrix")
     features = replace(schema, file=FileHabits()).to_json(), spec.muted_features
 
-    def key(rows: Subset) -> str:
-        binning = (spec.binned, spec.max_bin, spec.on_gpu, sorted(link.name for link in on_disk))
-        return _hash((rows.placement.id, rows.fold, features, rows is train and binning))
-
     def view(rows: Subset, link: Link) -> View:
-        return View(rows.placement.slots.get(link.address, ()), schema, rows.fold, spec.muted_features)
+        return View(
+            rows.placement.id, rows.placement.slots.get(link.address, ()), schema, rows.fold, spec.muted_features
+        )
+
+    def key(rows: Subset, link: Link) -> str:
+        binning = rows is train and (spec.binned, spec.max_bin, spec.on_gpu, link in on_disk)
+        batches = sorted(slot.order for slot in view(rows, link).slots)
+        return _hash((rows.placement.id, batches, rows.fold, features, binning))
+
+    def keys(link: Link) -> list[str]:
+        return [key(rows, link) for rows in [train, *evals]]
 
     def begin(link: Link) -> asyncio.Future[tuple[dict[str, Counter[str]], Census]]:
         # The estimate can be wrong, so other fits' matrices stay only where there is ample room.
-        spare_bytes, keys = link.info.room_bytes // 2 - 2 * needs[link].peak_bytes, [*map(key, [train, *evals])]
-        return link.run(views[link].shards, matrix.begin, keys, views[link], spare_bytes, spec.config)
+        spare_bytes = link.info.room_bytes // (2 + 2 * len(link.info.queue)) - 2 * needs[link].peak_bytes
+        return link.run(views[link].shards, matrix.begin, keys(link), views[link], spare_bytes, spec.config)
 
     def make(link: Link, name: str, rows: Subset) -> asyncio.Future[Any]:
-        own, threads, profile = view(rows, link), spec.threads or link.info.threads, rows.placement.profile
+        own, profile = view(rows, link), rows.placement.profile
         if rows is not train or not spec.binned:
-            return link.run(own.shards, matrix.build_raw, name, own, profile.roles, rows is train, threads)
-        page_cells = memory.page_cells(link.info, train.count(link), profile) if link in on_disk else 0
+            return link.run(own.shards, matrix.build_raw, name, own, profile.roles, rows is train, threads[link])
+        page_cells = memory.page_cells(teams[link].info, train.count(link), profile) if link in on_disk else 0
         return link.run(
-            own.shards, matrix.build_binned, name, own, cuts, spec.max_bin, threads, page_cells, spec.on_gpu
+            own.shards, matrix.build_binned, name, own, cuts, spec.max_bin, threads[link], page_cells, spec.on_gpu
         )
 
     views = {link: view(train, link) for link in links}
@@ -97,55 +120,62 @@ async def build(driver: Driver, spec: FitSpec, schema: Schema, train: Subset, ev
     _check_counts(train, list(counts.values()))
     if len(counts) < len(links):  # a fold has left a worker no training rows, so it gets no rank
         links = list(counts)
-        evals = [r if r is train else replace(r, placement=await onto(links, r.placement)) for r in evals]
+        rest = [teams[link] for link in links]
+        evals = [r if r is train else replace(r, placement=await arrange(driver, rest, r.placement)) for r in evals]
     built = {link: answers[link][0] for link in links}
-    is_cached = all(key(train) in own for own in built.values())
+    is_cached = all(key(train, link) in own for link, own in built.items())
     driver.recorder.report.matrix = "on disk" if on_disk else "cached" if is_cached else "built"
     cuts = None if is_cached or not spec.binned else await _cuts(driver, spec, views, counts, train.placement)
-    wanted = {key(rows): rows for rows in [train, *evals]}
-    unseen = await asyncio.gather(*(make(x, n, rows) for x in links for n, rows in wanted.items() if n not in built[x]))
+    wanted = {(link, key(rows, link)): rows for link in links for rows in [train, *evals]}
+    unseen = await asyncio.gather(*(make(x, n, rows) for (x, n), rows in wanted.items() if n not in built[x]))
     unseen = [*filter(None, unseen), *(cells for own in built.values() for cells in own.values())]
     for remark in describe_unseen(sum(unseen, Counter[str]())):
         driver.note(f"In an evaluation set: {remark}")
-    return Matrices({x: views[x] for x in links}, [*map(key, [train, *evals])], _digest([train, *evals], schema))
+    return Matrices(
+        {x: views[x] for x in links}, {x: keys(x) for x in links}, threads, _digest([train, *evals], schema)
+    )
 
 
-def _choose_ranks(driver: Driver, spec: FitSpec, train: Placement) -> list[Link]:
-    """Return the workers that will train, in the order of their rows, since a rank's seed goes by its place."""
-    links = [driver.links[address] for address in sorted(train.names, key=train.first_row)]
-    links = admit.on_device(driver, links, spec.on_gpu)
-    if reason := spec.single_rank_reason(train.profile.roles):
-        driver.note(f"Training on one worker, because {reason} would be wrong or fail on several.")
-        return memory.roomiest(links)
-    return links[: spec.ranks]
-
-
-async def _gathered(links: Sequence[Link], train: Subset, evals: Sequence[Subset]) -> tuple[Subset, list[Subset]]:
+async def _arranged(
+    driver: Driver, teams: Sequence[Team[Link]], train: Subset, evals: Sequence[Subset]
+) -> tuple[Subset, list[Subset]]:
     """Bring all the rows to the workers that will train. An evaluation set that is `train` stays so."""
-    placements = {rows.placement.id: rows.placement for rows in [train, *evals]}
-    moved = {name: await onto(links, placement) for name, placement in placements.items()}
+    moved = {train.placement.id: (training := await arrange(driver, teams, train.placement))}
+    with_rows = [team for team in teams if team.host.address in training.slots]
+    for placement in (rows.placement for rows in evals if rows.placement.id not in moved):
+        moved[placement.id] = await arrange(driver, with_rows, placement)
     new = {(rows.placement.id, rows.fold): Subset(moved[rows.placement.id], rows.fold) for rows in [train, *evals]}
     return new[train.placement.id, train.fold], [new[rows.placement.id, rows.fold] for rows in evals]
 
 
 def _plan_memory(
-    driver: Driver, spec: FitSpec, schema: Schema, links: Sequence[Link], train: Subset, evals: Sequence[Subset]
+    driver: Driver,
+    spec: FitSpec,
+    schema: Schema,
+    teams: Mapping[Link, Team[Link]],
+    threads: Mapping[Link, int],
+    train: Subset,
+    evals: Sequence[Subset],
 ) -> dict[Link, Estimate]:
     """Estimate each rank's memory, record it, and refuse a fit that certainly can't work."""
     needs, shares = {}, list[WorkerShare]()
     driver.recorder.report.workers = shares
-    for link in links:
+    for link, team in teams.items():
         eval_rows = sum(rows.count(link) for rows in evals if rows is not train)
-        needs[link] = need = memory.estimate_for(spec, schema, train.placement.profile, train.count(link), eval_rows)
-        info, device = link.info, link.info.gpu if spec.on_gpu else None
-        sizes = train.placement.rows(link.address), info.threads, info.budget_bytes, need.peak_bytes
-        on_gpu = (device.total_bytes, need.gpu_peak_bytes) if device else (None, None)
-        shares.append(WorkerShare(link.name, link.address, *sizes, *on_gpu))
+        needs[link] = need = estimate(
+            memory.load_for(spec, schema, train.placement.profile, train.count(link), eval_rows)
+        )
+        info, device = team.info, link.info.gpu if spec.on_gpu else None
+        sizes = train.placement.rows(link.address), threads[link], info.budget_bytes, need.peak_bytes
+        on_gpu = device.total_bytes if device else None, need.gpu_peak_bytes if device else None
+        shares.append(
+            WorkerShare(link.name, link.address, *sizes, *on_gpu, merged_with=[x.name for x in team.members[1:]])
+        )
         if need.least_bytes > info.room_bytes:
             raise wording.cannot_fit(info, train.count(link), need.least_bytes)
         if device and need.gpu_least_bytes > device.total_bytes:
             raise wording.gpu_full(info, f"can't hold the {format_bytes(need.gpu_least_bytes)} that its rows need")
-    driver.at(memory_advice=memory.advice(spec, needs[links[0]]))
+    driver.at(memory_advice=memory.advice(spec, next(iter(needs.values()))))
     return needs
 
 

@@ -15,6 +15,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, ParamSpec, TypeVar
 
+from dtrain.errors import Cancelled
 from dtrain.net.messages import TICK_SECONDS
 from dtrain.report.recorder import Display
 
@@ -22,6 +23,8 @@ T = TypeVar("T")
 P = ParamSpec("P")
 
 _serving: ContextVar[Caller | None] = ContextVar("dtrain caller", default=None)
+# Once this event is set, the jobs of the thread in whose context it stands end as cancelled.
+stop_signal: ContextVar[threading.Event | None] = ContextVar("dtrain stop", default=None)
 
 
 class Caller:
@@ -57,6 +60,8 @@ class Caller:
             while not (job.done() and self._work.empty()):
                 self._next()()
                 on_tick()
+                if (stop := stop_signal.get()) is not None and stop.is_set():
+                    raise Cancelled("The job was stopped, because the call that it was a part of has ended.")
         finally:
             _serving.reset(token)
             if self.outer is not None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 from xgboost.callback import EarlyStopping
@@ -14,13 +13,18 @@ from dtrain.core.output import Output
 from dtrain.core.scorer import Scorer
 from dtrain.core.spec import FitSpec
 from dtrain.errors import DtrainError, FitStalled, InputError, WorkerLost
+from dtrain.job import admit
 from dtrain.job.boost import Follower
 from dtrain.job.cluster import Cluster
 from dtrain.job.dataset import Dataset
 from dtrain.job.driver import Driver, drive
 from dtrain.job.fit import Data, fit
+from dtrain.job.lanes import side_by_side
+from dtrain.job.lease import Lease
 from dtrain.job.score import score_placed
-from dtrain.report.records import CrossValidationReport
+from dtrain.policy.teams import teams_of
+from dtrain.report.recorder import Silent
+from dtrain.report.records import CrossValidationReport, FitReport
 
 _STOPPING_SHARE = 0.1
 
@@ -52,45 +56,67 @@ def cross_validate(cluster: Cluster, spec: FitSpec, data: Data, folds: int, foll
         raise InputError("Cross-validation needs at least one round.")
     if spec.early_stopping_rounds or any(isinstance(each, EarlyStopping) for each in spec.callbacks):
         spec = replace(spec, stopping_share=_STOPPING_SHARE)  # stopping on the rows that score it would flatter a fold
-    if not isinstance(data, Dataset):
-        with drive(cluster, partial(Dataset.place, source=data), "place", follower.display) as placed:
-            return _fit_folds(cluster, spec, placed, folds, follower)
-    lease = drive(cluster, data.pin, "place", follower.display)  # its name may be taken over between two folds
+
+    async def hold(driver: Driver) -> tuple[Dataset, Dataset | Lease, int]:
+        """Return the placed data, what to release at the end, and how many threads the cluster has."""
+        placed = data if isinstance(data, Dataset) else await Dataset.place(driver, data)
+        held = await placed.pin(driver) if placed is data else placed  # its name may be taken over between two folds
+        teams = teams_of(await admit.join_for_work(driver, cluster.on_gpu), merged=True)
+        return placed, held, sum(team.info.threads for team in teams)
+
+    placed, held, threads = drive(cluster, hold, "place", follower.display)
     try:
-        return _fit_folds(cluster, spec, data, folds, follower)
+        # `on_round` must see the folds in order, and in the caller's thread.
+        in_turn = follower.on_round is not None or spec.on_gpu or cluster.on_gpu
+        return _fit_folds(cluster, spec, placed, folds, follower, 1 if in_turn else threads // (spec.ranks or 1))
     finally:
-        lease.release()
+        held.release()
 
 
-def _fit_folds(cluster: Cluster, spec: FitSpec, data: Dataset, folds: int, follower: Follower) -> CrossValidation:
+def _fit_folds(
+    cluster: Cluster, spec: FitSpec, data: Dataset, folds: int, follower: Follower, at_once: int
+) -> CrossValidation:
     if not 2 <= folds <= data.rows:
         raise InputError(f"folds is {folds}; it must be at least 2, and at most the {data.rows:,} rows.")
-
-    async def score_held_out(driver: Driver) -> tuple[Array, Array]:
-        placement = await data.claim(driver)
-        return await score_placed(driver, scorer, placement, part.folds(placement.profile, schema)[1][0])
+    reports: dict[int, FitReport] = {}
+    held_out: dict[int, tuple[Array, Array]] = {}  # by fold, the numbers of its rows and their scores
+    models: list[Model] = []  # only the last fold's
 
     def recover(driver: Driver, error: DtrainError) -> bool:
         return isinstance(error, WorkerLost | FitStalled) and driver.attempt < spec.retries
 
-    report, values, numbers = CrossValidationReport(), None, np.zeros(data.rows, np.min_scalar_type(folds))
+    def one_fold(number: int, is_shown: bool) -> None:
+        async def score(driver: Driver) -> tuple[Array, Array]:
+            placement = await data.claim(driver)
+            return await score_placed(driver, scorer, placement, part.folds(placement.profile, model.schema)[1][0])
+
+        part = replace(spec, held_out=(number / folds, (number + 1) / folds))
+        fitted = fit(cluster, part, data, follower=follower if is_shown else replace(follower, display=Silent()))
+        reports[number], model = fitted.report, fitted.model
+        models.extend([model] * (number == folds - 1))
+        scorer = Scorer(model, [Output("proba" if model.schema.classes else "value")])
+        scores, is_scored = drive(cluster, score, "predict", recover=recover)
+        held_out[number] = np.flatnonzero(is_scored), scores[is_scored]
+
+    report = CrossValidationReport()
     try:
-        for number in range(folds):
-            part = replace(spec, held_out=(number / folds, (number + 1) / folds))
-            fitted = fit(cluster, part, data, follower=follower)
-            model, schema = fitted.model, fitted.model.schema
-            report.add(fitted.report)
-            scorer = Scorer(model, [Output("proba" if schema.classes else "value")])
-            scores, scored = drive(cluster, score_held_out, "predict", recover=recover)
-            values = scores if values is None else values
-            values[scored], numbers[scored] = scores[scored], number
+        try:
+            side_by_side(one_fold, folds, at_once)
+        finally:
+            for number in sorted(reports):
+                report.add(reports[number])
     except BaseException as error:
         if (failed := getattr(error, "report", None)) is not None:
             report.fits = [*report.fits, failed]
         report.fail(error)
         raise
-    assert values is not None
-    report.status = "ok"
-    if not schema.classes:
+    report.status, (model,), first = "ok", models, held_out[0][1]
+    values, numbers = (
+        np.empty((data.rows, *first.shape[1:]), first.dtype),
+        np.zeros(data.rows, np.min_scalar_type(folds)),
+    )
+    for number, (rows, scores) in held_out.items():
+        values[rows], numbers[rows] = scores, number
+    if not model.schema.classes:
         return CrossValidation(report, values, None, numbers, model)
-    return CrossValidation(report, schema.class_array[model.decide(values)], values, numbers, model)
+    return CrossValidation(report, model.schema.class_array[model.decide(values)], values, numbers, model)

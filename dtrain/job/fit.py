@@ -12,8 +12,7 @@ from dtrain.core.model import Model
 from dtrain.core.profile import Profile
 from dtrain.core.schema import Schema
 from dtrain.core.spec import FitSpec
-from dtrain.errors import DtrainError, FitStalled, InputError, WorkerLost
-from dtrain.job import admit
+from dtrain.errors import DtrainError, FitStalled, InputError, OutOfMemory, WorkerLost
 from dtrain.job.boost import Boosting, Follower
 from dtrain.job.build import Subset, build
 from dtrain.job.cluster import Cluster
@@ -23,8 +22,10 @@ from dtrain.job.link import Link
 from dtrain.job.place import place
 from dtrain.job.placement import Placement
 from dtrain.job.record import checked_name
+from dtrain.job.staffing import Staffing
 from dtrain.policy import memory
 from dtrain.policy.balance import Balance
+from dtrain.policy.teams import teams_of
 from dtrain.read.source import Source
 from dtrain.report.facts import Recovery, jsonable
 from dtrain.report.recorder import Recorder
@@ -80,61 +81,69 @@ class _Fit:
     def __init__(self, spec: FitSpec, data: Data, evals: Sequence[Data], boosting: Boosting) -> None:
         self.boosting = boosting
         self._spec, self._data, self._evals = spec, data, evals
+        self._staffing, self._losses = Staffing(), 0
         self._digest: str | None = None  # of the rows that an earlier attempt saw
 
     def recover(self, driver: Driver, error: DtrainError) -> bool:
-        """Decide whether to try again after a worker was lost or stalled, and if so record it."""
+        """Decide whether to try again after a lost or stalled worker or a want of memory, and if so record it."""
         report = driver.recorder.report
-        if not isinstance(error, WorkerLost | FitStalled) or driver.attempt >= self._spec.retries:
+        if isinstance(error, WorkerLost | FitStalled) and self._losses < self._spec.retries:
+            self._losses, change = self._losses + 1, ""
+        elif isinstance(error, OutOfMemory) and (more := self._staffing.find_more_memory()):
+            change = f", with {more}"
+        else:
             return False
         rounds, cause = self.boosting.checkpoint.rounds if self.boosting.checkpoint else 0, str(error).split("\n")[0]
         report.recoveries.append(Recovery(driver.recorder.elapsed_seconds, type(error).__name__, cause, rounds))
         report.rounds = [done for done in report.rounds if done.index < rounds]
-        driver.note(f"{cause} Going on from round {rounds}.")
+        driver.note(f"{cause} Going on from round {rounds}{change}.")
         return True
 
     async def attempt(self, driver: Driver) -> tuple[Progress | None, Schema]:
         await driver.enter("queue")
-        train = await self._place(driver, self._data, None, self._spec.base.schema if self._spec.base else None)
+        # Placed data comes first, since it may have to be placed again on other workers.
+        claimed = await self._data.claim(driver) if isinstance(self._data, Dataset) else None
+        links, base = await self._staffing.join(driver, self._spec), self._spec.base
+        train = claimed or await self._place(driver, self._data, links, base.schema if base else None)
         self._spec.check_roles(list(train.profile.roles), "the training data")
         spec, schema = await driver.caller.call(self._spec.for_data, train.profile)
         _describe(driver, spec, schema, train.profile)
         evals = []
         for number, data in enumerate(self._evals):
-            links = [driver.links[address] for address in train.names]
+            links = [link for link in links if link.address in train.names] or links
             placement = train if data is self._data else await self._place(driver, data, links, schema)
             spec.check_roles(list(placement.profile.roles), f"evaluation set {number}")
             placement.profile.check_against(schema, f"evaluation set {number}")
             for remark in placement.profile.reading_notes():
                 driver.note(remark)
             evals.append(Subset(placement))
-        admit.keep_only(driver, {address for rows in [Subset(train), *evals] for address in rows.placement.names})
         training_fold, held_folds = spec.folds(train.profile, schema)
         matrices = await build(
-            driver, spec, schema, Subset(train, training_fold), evals + [Subset(train, f) for f in held_folds]
+            driver,
+            spec,
+            schema,
+            self._staffing,
+            Subset(train, training_fold),
+            evals + [Subset(train, f) for f in held_folds],
         )
         if self._digest not in (None, matrices.digest):
             raise source_changed()
         self._digest = matrices.digest
         return await self.boosting.boost(driver, spec, matrices), schema
 
-    async def _place(
-        self, driver: Driver, data: Data, links: Sequence[Link] | None, schema: Schema | None
-    ) -> Placement:
+    async def _place(self, driver: Driver, data: Data, links: Sequence[Link], schema: Schema | None) -> Placement:
         spec = self._spec
         if isinstance(data, Dataset):
             return await data.claim(driver)
-        if links is None:
-            links = await admit.join_for_work(driver, spec.on_gpu)
-            links = memory.roomiest(links) if spec.single_rank_reason() else list(Balance(links).shares)[: spec.ranks]
-        shares = Balance(links).shares
+        merged = spec.ranks is None and not spec.on_gpu
+        shares = Balance(teams_of(links, merged=merged)).shares
 
         def check(profile: Profile) -> None:
             profile.check_labels(spec.task)
             memory.refuse_early(shares, profile.rows)
 
         memory.refuse_early(shares, (getattr(data, "shape", None) or (0, 0))[0])
-        return await place(driver, links, data, schema, check)
+        return await place(driver, links, data, schema, check, merged=merged)
 
 
 def _describe(driver: Driver, spec: FitSpec, schema: Schema, profile: Profile) -> None:

@@ -27,10 +27,11 @@ from dtrain.job.placement import Placement
 from dtrain.job.reading import read_ahead
 from dtrain.job.tasks import Tasks
 from dtrain.policy import wording
-from dtrain.policy.balance import Balance
+from dtrain.policy.teams import Team, TeamBalance, teams_of
 from dtrain.read.encode import Encoder, Stream
 from dtrain.read.source import OnWorkers, Source, describe
 from dtrain.worker import datasets, partitions
+from dtrain.worker.session import Session
 
 _MOST_UNDER_WAY = 6
 
@@ -38,17 +39,22 @@ Check = Callable[[Profile], None]
 Stored = list[tuple[Link, Slot]]
 
 
-class _Shards:
+class Shards:
     """The shards of one new dataset. They all have one key, and each is created when it is first needed."""
 
-    def __init__(self) -> None:
+    def __init__(self, teams: Sequence[Team[Link]] = ()) -> None:
+        """The first of a team's shards also has its host start a rank, which is then ready when the rows are."""
         self.key = uuid.uuid4().hex
         self._created: set[Link] = set()
+        self._cold = list(teams)
 
     def on(self, link: Link) -> str:
         if link not in self._created:
             self._created.add(link)
             link.request(datasets.create, self.key)
+            for team in [team for team in self._cold if link in team.members]:
+                self._cold.remove(team)
+                team.host.request(Session.warm_up)
         return self.key
 
     async def move(self, moves: Iterable[tuple[str, Slot, Link]]) -> Stored:
@@ -72,17 +78,23 @@ async def place(
     source: Source,
     schema: Schema | None = None,
     check: Check = lambda profile: profile.check_labels(None),
+    *,
+    merged: bool = True,
 ) -> Placement:
-    """Put an input on these workers for the length of the job. `check` sees the profile grow, and may refuse early."""
+    """Put an input on these workers for the length of the job. `check` sees the profile grow, and may refuse early.
+
+    The rows lie as a rank for each machine would have them or, unless `merged`, a rank for each worker.
+    """
     await driver.enter("place", 1)
-    shards, report = _Shards(), driver.recorder.report
+    teams = teams_of(links, merged=merged and not driver.cluster.on_gpu)
+    shards, report = Shards(teams), driver.recorder.report
     report.data = report.data or describe(source)  # the first input is the job's main one
     if isinstance(source, OnWorkers):
-        profile, as_read = await _stage(driver, links, staging := _Shards(), source, schema, check)
-        stored = await _cut_again(links, shards, profile, as_read) if profile.rows else []
+        profile, as_read = await _stage(driver, links, staging := Shards(teams), source, schema, check)
+        stored = await _cut_again(teams, shards, profile, as_read) if profile.rows else []
         await asyncio.gather(*(link.request(datasets.release, staging.key) for link in links))
     else:
-        profile, as_read = await _send(driver, links, shards, source, schema, check)
+        profile, as_read = await _send(driver, teams, shards, source, schema, check)
         stored = as_read
     if not profile.rows:
         raise InputError("The data has no rows." if schema is None else "An evaluation set or the data has no rows.")
@@ -92,10 +104,10 @@ async def place(
 
 
 async def _send(
-    driver: Driver, links: Sequence[Link], shards: _Shards, source: Stream, schema: Schema | None, check: Check
+    driver: Driver, teams: Sequence[Team[Link]], shards: Shards, source: Stream, schema: Schema | None, check: Check
 ) -> tuple[Profile, Stored]:
     """Read rows in this process, and send each batch straight to its worker."""
-    balance, encoder, sizes = Balance(links), Encoder(schema), Counter[Link]()
+    balance, encoder, sizes = TeamBalance(teams), Encoder(schema), Counter[Link]()
     if source.shape is not None:
         for link, share in balance.shares.items():
             _check_disk(link, int(share * source.shape[0] * source.shape[1] * 4))
@@ -105,7 +117,7 @@ async def _send(
             check(encoder.profile)
             yield parts
 
-    appending, homes, slots = Pipeline[list[Slot]](min(len(links) + 1, _MOST_UNDER_WAY)), [], []
+    appending, homes, slots = Pipeline[list[Slot]](min(len(balance.shares) + 1, _MOST_UNDER_WAY)), [], []
     async for parts in read_ahead(driver, read()):
         for link, own in map_reduce(parts, lambda part: balance.choose(part[0].rows, part[0].bucket)).items():
             sizes[link] += sum(slot.size for slot, _ in own)
@@ -128,7 +140,7 @@ def _check_disk(link: Link, size: int) -> None:
 
 
 async def _stage(
-    driver: Driver, links: Sequence[Link], shards: _Shards, source: OnWorkers, schema: Schema | None, check: Check
+    driver: Driver, links: Sequence[Link], shards: Shards, source: OnWorkers, schema: Schema | None, check: Check
 ) -> tuple[Profile, Stored]:
     """Have Dask tasks append each partition or file to a shard on whichever worker computes it."""
     tasks = await Tasks.prepare(driver, links, source)
@@ -145,7 +157,7 @@ async def _stage(
     return profile, stored
 
 
-async def _cut_again(links: Sequence[Link], shards: _Shards, profile: Profile, staged: Stored) -> Stored:
+async def _cut_again(teams: Sequence[Team[Link]], shards: Shards, profile: Profile, staged: Stored) -> Stored:
     """Turn partitions into the batches that the same rows would make in one table, on the same workers.
 
     Bins, folds and sampling all go by batches, so none of them then depends on the partitions or on where they lay.
@@ -153,7 +165,8 @@ async def _cut_again(links: Sequence[Link], shards: _Shards, profile: Profile, s
     starts = [slot.start for _, slot in staged]
     spans = list(standard_spans(profile.rows, profile.width, sparse=profile.sparse))
     by_group = "group" in profile.roles and len(spans) > 1
-    balance, assembling, homes, slots = Balance(links), Pipeline[list[Slot]](2 * len(links)), [], []
+    balance = TeamBalance(teams)
+    assembling, homes, slots = Pipeline[list[Slot]](2 * len(balance.shares)), [], []
     for span in spans:
         homes.append(link := balance.choose(len(span)))
         needed = staged[bisect_right(starts, span.start) - 1 : bisect_left(starts, span.stop)]
@@ -161,18 +174,6 @@ async def _cut_again(links: Sequence[Link], shards: _Shards, profile: Profile, s
         slots += await assembling.add(
             link.request(partitions.assemble, shards.on(link), span, where, profile.names, profile.ids, by_group)
         )
-    balance = Balance(links)  # anew, for buckets of query groups, whose sizes are only now known
+    balance = TeamBalance(teams)  # anew, for buckets of query groups, whose sizes are only now known
     assembled = _paired(homes, slots + await assembling.finish())
     return await shards.move((link.address, slot, balance.choose(slot.rows, slot.bucket)) for link, slot in assembled)
-
-
-async def onto(links: Sequence[Link], placement: Placement) -> Placement:
-    """Return the same rows, all on these workers. What lay elsewhere is copied for the length of the job."""
-    addresses = {link.address: link for link in links}
-    if placement.slots.keys() <= addresses.keys():
-        return placement
-    balance, shards = Balance(links), _Shards()
-    # In the rows' order, so that the outcome doesn't depend on which of two equal workers had which rows.
-    held = sorted(((at, slot) for at, slots in placement.slots.items() for slot in slots), key=lambda p: p[1].order)
-    moves = [(at, slot, addresses.get(at) or balance.choose(slot.rows, slot.bucket)) for at, slot in held]
-    return shards.placement(placement.profile, placement.digest, await shards.move(moves))

@@ -18,10 +18,14 @@ class Placement:
     def rows(self, address: str) -> int:
         return sum(slot.rows for slot in self.slots.get(address, ()))
 
+    def count_units(self) -> int:
+        """Return how many batches, or buckets of query groups, there are. No more ranks than that can have rows."""
+        return len({slot.start if slot.bucket is None else slot.bucket for own in self.slots.values() for slot in own})
+
     def first_row(self, address: str) -> tuple[int, int]:
         """Return the place in the dataset at which a worker's rows begin, for putting the workers in order."""
         return min(slot.order for slot in self.slots[address])
 
     def shards(self, address: str) -> list[str]:
-        """Return the keys of the shards that a worker's rows are in. A copy that `onto` has made has two."""
+        """Return the keys of the shards that a worker's rows are in. Rows that were brought to it have their own."""
         return sorted({slot.shard for slot in self.slots.get(address, ())})

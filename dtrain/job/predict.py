@@ -20,12 +20,19 @@ from dtrain.job.score import score_batches, score_in_tasks, score_placed
 from dtrain.job.tasks import scatter
 from dtrain.read.collections import Partitions, StreamedCollections
 from dtrain.read.encode import Encoder, Stream
-from dtrain.read.source import OnWorkers, describe, open_source
+from dtrain.read.source import OnWorkers, Source, describe, open_source
+from dtrain.read.tables import Tables
 from dtrain.report.notebook import usual_display
+
+_SMALL_ROWS, _SMALL_CELLS, _SMALL_ROWS_BY_TREES = 10_000, 2_000_000, 10_000_000
+_SHAP_COST = 500  # as a multiple of a prediction's
 
 
 def predict(cluster: Cluster | None, model: Model, output: Output, features: Any, margin: Any = None) -> Any:
-    """Return a Dask collection for a Dask collection, and NumPy for all else. With no cluster, score here."""
+    """Return a Dask collection for a Dask collection, and NumPy for all else.
+
+    Input that is small and in memory is scored in this process, as is any when there is no cluster.
+    """
     scorer, display, encoder = Scorer(model, [output]), usual_display(), Encoder(model.schema)
     is_lazy = dask.is_dask_collection(features)
 
@@ -49,6 +56,9 @@ def predict(cluster: Cluster | None, model: Model, output: Output, features: Any
         result = output.present(drive(cluster or features.cluster, score_dataset, "predict", display), model.schema)
     else:
         source = open_source(features, {"margin": margin})
+        if cluster is not None and not is_lazy and _is_small(source, scorer):
+            cluster.check_usable()
+            cluster = None
         if cluster is not None:
             result = drive(cluster, score_source, "predict", display)
         elif is_lazy or isinstance(source, OnWorkers):
@@ -60,6 +70,15 @@ def predict(cluster: Cluster | None, model: Model, output: Output, features: Any
     for remark in [*encoder.profile.reading_notes(), *describe_unseen(scorer.unseen)]:
         display.note(remark)
     return result
+
+
+def _is_small(source: Source, scorer: Scorer) -> bool:
+    """Whether the rows are in this process's memory, and take it a fraction of a second at most to score."""
+    if not isinstance(source, Tables) or (size := source.count_rows_and_cells()) is None:
+        return False
+    rows, cells = size
+    work = rows * scorer.model.count_trees() * (_SHAP_COST if scorer.is_slow else 1)
+    return rows <= min(_SMALL_ROWS, scorer.most_rows) and cells <= _SMALL_CELLS and work <= _SMALL_ROWS_BY_TREES
 
 
 async def score_stream(driver: Driver, scorer: Scorer, source: Stream, encoder: Encoder) -> tuple[Array, list[Link]]:

@@ -24,13 +24,16 @@ from dtrain.job.pipeline import Pipeline
 from dtrain.job.placement import Placement
 from dtrain.job.reading import read_ahead
 from dtrain.job.tasks import Tasks
+from dtrain.net.messages import Share
 from dtrain.policy.balance import Balance
+from dtrain.policy.estimate import IDLE_RANK_BYTES
 from dtrain.rank import score as in_rank
 from dtrain.read.source import OnWorkers
 from dtrain.worker import partitions
 from dtrain.worker.session import Session
 
 _MOST_UNDER_WAY = 12
+_MODEL_COPIES = 6  # what a rank takes while it loads a model, as a multiple of its packed size
 
 
 async def score_batches(
@@ -38,7 +41,7 @@ async def score_batches(
 ) -> list[Link]:
     """As `Scorer.here`, but batches go straight through the workers to their ranks. Returns those workers."""
     links = await admit.join_for_work(driver, driver.cluster.on_gpu)
-    links = [link for link in links if len(link.info.queue) == len(links[0].info.queue)]  # the least busy
+    links = [link for link in links if link.info.load == links[0].info.load]  # the least busy
     links = links if rows is None else links[: max(rows // (SHAP_ROWS if scorer.is_slow else FIRST_ROWS), 1)]
     await _prepare(driver, scorer, links)
     balance, scoring = Balance(links), Pipeline[list[Scores]](min(2 * len(links), _MOST_UNDER_WAY))
@@ -111,6 +114,7 @@ async def _prepare(driver: Driver, scorer: Scorer, links: Sequence[Link]) -> Non
     on_gpu = set(admit.on_device(driver, links, True)) if driver.cluster.on_gpu else set()
     await driver.enter("predict", 1)
     model = await driver.caller.call(pack, scorer.model)
+    need_bytes = IDLE_RANK_BYTES + _MODEL_COPIES * len(model) + 4 * STEP_BYTES
     for link in links:
         load = pack_call(f"{in_rank.__name__}:load", model, link.info.threads, link in on_gpu)
-        link.request(Session.prepare_to_score, load, not on_gpu)
+        link.request(Session.prepare_to_score, load, Share(need_bytes, link.info.threads, capped=not on_gpu))

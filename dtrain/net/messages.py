@@ -34,6 +34,18 @@ class Request:
 
 
 @dataclass(frozen=True)
+class Share:
+    """What a job asks of one worker."""
+
+    memory_bytes: int | None  # None: the worker to itself
+    # The rest is for a worker that runs the job's rank, rather than only lending memory and threads to it.
+    threads: int = 0  # the most; jobs side by side share them out
+    borrowed_bytes: int = 0  # from other workers on the machine
+    capped: bool = True  # the kernel refuses allocations past the budget, which CUDA can't work under
+    shards: frozenset[str] = frozenset()  # a rank that has matrices of these is preferred
+
+
+@dataclass(frozen=True)
 class Reply:
     id: int
     value: Any
@@ -99,7 +111,7 @@ class Sample:
     """Worker to driver, every tick."""
 
     worker_rss_bytes: int
-    rank_rss_bytes: int
+    rank_rss_bytes: int  # of the job's own rank or, while it has none, of the latest spare
     idle_seconds: float  # since the worker itself last used the CPU
     rank: RankActivity | None
     gpu_bytes: int | None = None
@@ -109,11 +121,13 @@ class Sample:
     tasks: frozenset[Hashable] = frozenset()  # the keys of the Dask tasks that are running, whoever's they are
     fetching: bool = False  # Dask is fetching a task's input
     seceded: frozenset[Hashable] = frozenset()  # the keys of tasks that run without one of the worker's threads
+    borrowed_bytes: int = 0  # that other workers have lent to the job's rank
+    had_a_part: bool = False  # the rank could have had more memory, with its workers to itself
 
 
 @dataclass(frozen=True)
 class QueueEntry:
-    """A job that has or awaits a rank on a worker."""
+    """A job that has or awaits a share of a worker."""
 
     job: str
     client: str  # its host and pid
@@ -139,7 +153,13 @@ class WorkerInfo:
     gpu: Gpu | None
     rank_ports: range  # for its rank and tracker; if empty, any
     queue: tuple[QueueEntry, ...]
-    warm: bool  # a rank is running
+    load: int  # how many of those jobs have a rank here, or wait for one
+    warm: bool  # a spare rank is ready
+    cached: frozenset[str]  # the shards of which spare ranks have matrices
+    ranks_rss_bytes: int
+    machine: str  # equal for workers that can pool their threads and memory
+    cores: int  # of the machine
+    host_bytes: int  # what the machine or cgroup allows
     in_client: bool  # the worker is a thread of the client's process
     # After each recent fit: the worker's RSS less Dask's data, and the scheduler's RSS.
     history: tuple[tuple[int, int], ...]

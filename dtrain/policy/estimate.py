@@ -7,6 +7,7 @@ _MIB = 1 << 20
 RANK_BYTES = 60 * _MIB  # Python, NumPy and XGBoost, at the least
 _WORKING_BYTES = 80 * _MIB  # what those three take beyond that, and the batch in hand
 _PANDAS_BYTES = 110 * _MIB  # pandas and scikit-learn
+IDLE_RANK_BYTES = RANK_BYTES + _WORKING_BYTES + _PANDAS_BYTES  # at the most
 _CUDA_BYTES = 600 * _MIB  # a context and NCCL's buffers: a guess, which never leads to a refusal
 _HISTOGRAM_BYTES_A_BIN = 16
 

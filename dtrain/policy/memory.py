@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 from dask.utils import format_bytes
@@ -16,14 +16,9 @@ from dtrain.policy.balance import W
 from dtrain.policy.estimate import Estimate, Load, estimate
 
 
-def roomiest(workers: Iterable[W]) -> list[W]:
-    """Return a list of the one worker with the most room for a rank."""
-    return [max(workers, key=lambda worker: worker.info.room_bytes)]
-
-
 def refuse_early(shares: Mapping[W, float], rows: int) -> None:
     """Raise if this many rows certainly can't fit, which can be known before or while they are sent."""
-    most_bytes = roomiest(shares)[0].info.room_bytes
+    most_bytes = max(worker.info.room_bytes for worker in shares)
     for worker, share in shares.items():
         if (least := estimate(Load(int(rows * share), 0, 0, 1, 0, 0, 0)).least_bytes) > most_bytes:
             raise wording.cannot_fit(worker.info, int(rows * share), least)
@@ -35,7 +30,8 @@ def goes_on_disk(spec: FitSpec, worker: WorkerInfo, needs: Estimate) -> bool:
     return is_tight and spec.binned and not spec.on_gpu
 
 
-def estimate_for(spec: FitSpec, schema: Schema, profile: Profile, rows: int, eval_rows: int) -> Estimate:
+def load_for(spec: FitSpec, schema: Schema, profile: Profile, rows: int, eval_rows: int) -> Load:
+    """Describe the work of a rank that has so many of a fit's rows."""
     features, params = len(schema.features), spec.params
     density = min(profile.cells / (profile.rows * len(schema.columns)), 1)
     sizes = [len(known.names) for known in schema.categories.values()]
@@ -46,8 +42,7 @@ def estimate_for(spec: FitSpec, schema: Schema, profile: Profile, rows: int, eva
     outputs = int(params.get("num_class", profile.roles.get("label", 1)))
     widest = max([min(spec.max_bin, profile.rows), *sizes])
     loads_pandas = bool(sizes) or OLD_XGBOOST
-    load = Load(rows, features, density, outputs, bins, widest, int(nodes), eval_rows, spec.binned, loads_pandas)
-    return estimate(load)
+    return Load(rows, features, density, outputs, bins, widest, int(nodes), eval_rows, spec.binned, loads_pandas)
 
 
 def page_cells(worker: WorkerInfo, rows: int, profile: Profile) -> int:

@@ -73,8 +73,11 @@ def failure(name: str, what: Failure, info: WorkerInfo | None, sample: Sample | 
             return disk_full(info, f"filled up {moment} ({what.text})")
         case "memory":
             assert info is not None and sample is not None
+            lent = f" and the {size(sample.borrowed_bytes)} that others on its machine lent" * bool(
+                sample.borrowed_bytes
+            )
             return leaked(info, sample.worker_rss_bytes) or OutOfMemory(
-                f"Worker {name} needed more than its {size(info.budget_bytes)} {moment}: {what.text} "
+                f"Worker {name} needed more than its {size(info.budget_bytes)}{lent} {moment}: {what.text} "
                 f"(last seen: rank {size(sample.rank_rss_bytes)}, worker {size(sample.worker_rss_bytes)}).\n"
                 f"{moment.memory_advice}{_MORE_MEMORY}\n{_RELEASED} The worker is still up."
             )

@@ -18,7 +18,7 @@ from dtrain.rank.pipe import Pipe
 from dtrain.system.orphans import die_with_parent
 
 
-def main(cache_folder: Path, worker_pid: int, messages: int, descriptors: int) -> None:
+def main(cache_folder: Path, worker_pid: int, messages: int, descriptors: int, thread_counts: int) -> None:
     gc.disable()  # while importing
     faulthandler.enable()
     die_with_parent()  # even if frozen, or deep in native code
@@ -31,8 +31,9 @@ def main(cache_folder: Path, worker_pid: int, messages: int, descriptors: int) -
 
     from dtrain.rank import boost, matrix, score  # noqa: F401
     from dtrain.rank.state import Rank
+    from dtrain.rank.threads import Threads
 
-    rank = Rank(pipe, cache_folder)
+    rank = Rank(pipe, Threads(socket.socket(fileno=thread_counts)), cache_folder)
     usual_config = xgboost.get_config()
     gc.freeze()
     gc.enable()
@@ -47,6 +48,7 @@ def main(cache_folder: Path, worker_pid: int, messages: int, descriptors: int) -
         try:
             with pipe.working():
                 importlib.invalidate_caches()  # the job may name a module that has just been uploaded
+                rank.threads.follow()
                 name, args = unpack(pipe.receive())
                 result = pack(pkgutil.resolve_name(name)(rank, *args))
         except BaseException as error:

@@ -25,7 +25,6 @@ from dtrain.core.wire import unpack
 from dtrain.net.messages import Failure
 from dtrain.rank import metrics
 from dtrain.rank.failure import failure
-from dtrain.rank.pipe import Pipe
 from dtrain.rank.state import Rank, View
 from dtrain.system import gpu
 
@@ -87,7 +86,7 @@ def boost(
         configured = _metric_settings(xgboost.Booster(dict(params), [train], base))
     if start is not None:  # XGBoost 3.2 seeds the process's generator only for a new booster
         xgboost.Booster({"seed": spec.seed, "nthread": 1}, [train]).save_config()
-    rounds = _Rounds(rank.pipe, spec, evals, configured, resume, lockstep)
+    rounds = _Rounds(rank, spec, evals, configured, resume, lockstep)
     # The communicator stays open if anything raises: closing it would wait for peers, and break their allreduce.
     communicator = None
     if group is not None:  # `coll_cfg.worker_port` may be a function, to be called here
@@ -168,7 +167,7 @@ class _Rounds(TrainingCallback):
 
     def __init__(
         self,
-        pipe: Pipe,
+        rank: Rank,
         spec: FitSpec,
         evals: Sequence[xgboost.DMatrix],
         configured: tuple[list[dict[str, Any]], str],
@@ -176,9 +175,9 @@ class _Rounds(TrainingCallback):
         lockstep: bool,
     ) -> None:
         super().__init__()
-        self._pipe, self._spec, self._lockstep = pipe, spec, lockstep
+        self._pipe, self._threads, self._spec, self._lockstep = rank.pipe, rank.threads, spec, lockstep
         grouped = spec.task == "rank"  # its metrics are means over groups, which XGBoost pools rightly
-        self._evaluations = [metrics.Evaluation(matrix, grouped=grouped) for matrix in evals]
+        self._evaluations = [metrics.Evaluation(rank.pipe, matrix, grouped=grouped) for matrix in evals]
         self._custom = [m for m in spec.metrics if callable(m)]
         self._metrics, self._no_default = configured
         names = [metric["name"] for metric in self._metrics]
@@ -221,6 +220,7 @@ class _Rounds(TrainingCallback):
 
     def before_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:
         self._pipe.round = self.done
+        self._threads.follow()
         if self._already_stopped or not self._spec.callbacks:
             return self._already_stopped
         return self._agree(self._run_hook(self._spec.callbacks, "before_iteration", model))
@@ -276,8 +276,7 @@ class _Rounds(TrainingCallback):
             apply = evaluation.prepare_custom(model.predict(matrix, output_margin=self._spec.objective is not None))
             for metric in self._custom:
                 name = getattr(metric, "__name__", type(metric).__name__)
-                with self._pipe.user_code(f"the metric {name}"):
-                    scores[name] = apply(metric)
+                scores[name] = apply(metric, name)
         return scores
 
     def _running(self, callback: TrainingCallback) -> Any:

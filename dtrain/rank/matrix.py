@@ -128,7 +128,7 @@ def _keep(
     matrix.set_info(**fields)
     matrix.feature_names = view.schema.xgboost_names
     matrix.feature_types = view.schema.xgboost_types
-    rank.matrices[key] = Cached(frozenset(view.shards), matrix, unseen)
+    rank.matrices[key] = Cached(view.dataset, matrix, unseen)
 
 
 def _joined(parts: Sequence[Mapping[str, Array]]) -> dict[str, Array]:

@@ -1,8 +1,12 @@
-"""Metrics over all ranks' rows, where XGBoost would only average each rank's own figure."""
+"""Metrics over all ranks' rows, where XGBoost would only average each rank's own figure.
+
+XGBoost's link between ranks isn't encrypted, so only sums go over it. Labels and scores go through the driver.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +15,8 @@ import xgboost
 from xgboost import collective
 
 from dtrain.core.batch import Array
+from dtrain.core.wire import unpack
+from dtrain.rank.pipe import Pipe
 
 POOLED = ("auc", "aucpr")
 # With up to this many positives both areas are exact. With more, they are off by about its inverse.
@@ -23,18 +29,25 @@ def total(values: Array) -> Array:
     return collective.allreduce(values, collective.Op.SUM).reshape(values.shape)
 
 
-def gather(values: Array) -> Array:
-    """Return all ranks' rows, in rank order. Every rank gets them."""
-    lengths = np.zeros(collective.get_world_size(), np.int64)
-    lengths[collective.get_rank()] = len(values)
-    lengths = total(lengths)
-    everything = np.zeros((lengths.sum(), *values.shape[1:]), values.dtype)
-    start = lengths[: collective.get_rank()].sum()
-    everything[start : start + len(values)] = values
-    return total(everything)
+@dataclass(frozen=True)
+class Contribution:
+    """Rank to driver: once each rank has sent one, join them in rank order, and send that back."""
+
+    rank: int
+    values: Array
+    for_all: bool  # or else only the first rank gets the whole
 
 
-def area(name: str, scores: Array, label: Array, weight: Array | None) -> tuple[float, float]:
+def gather(pipe: Pipe, values: Array, *, for_all: bool = False) -> Array:
+    """Return all ranks' rows to the first rank, or to all. Any other gets none."""
+    if not collective.is_distributed():
+        return values
+    pipe.post(Contribution(collective.get_rank(), values, for_all))
+    pipe.send()
+    return np.asarray(unpack(pipe.receive())) if for_all or collective.get_rank() == 0 else values[:0]
+
+
+def area(pipe: Pipe, name: str, scores: Array, label: Array, weight: Array | None) -> tuple[float, float]:
     """Return the area under the ROC or precision-recall curve as XGBoost defines it, and the positives' weight.
 
     A row with the label 0.8 counts as 0.8 of a positive and 0.2 of a negative.
@@ -48,7 +61,7 @@ def area(name: str, scores: Array, label: Array, weight: Array | None) -> tuple[
     if count > _MOST_THRESHOLDS:
         marks = np.arange(0, hit_mass[-1], hit_total / _MOST_THRESHOLDS)
         chosen = hits[np.searchsorted(hit_mass, marks, side="right") - 1]
-    thresholds = np.unique(gather(chosen))
+    thresholds = np.unique(gather(pipe, chosen, for_all=True))
 
     def below(values: Array, mass: Array) -> Array:
         """Return the weight below each threshold and the weight up to and including it, interleaved."""
@@ -85,8 +98,8 @@ def _cumulative(scores: Array, share: Array, weight: Array | None) -> tuple[Arra
 class Evaluation:
     """One evaluation set on one rank. Every rank must make the same calls in the same order."""
 
-    def __init__(self, matrix: xgboost.DMatrix, *, grouped: bool) -> None:
-        self.matrix, self._grouped = matrix, grouped
+    def __init__(self, pipe: Pipe, matrix: xgboost.DMatrix, *, grouped: bool) -> None:
+        self.matrix, self._pipe, self._grouped = matrix, pipe, grouped
 
     @cached_property
     def _label(self) -> Array:
@@ -101,28 +114,32 @@ class Evaluation:
     def pooled(self, name: str, scores: Array) -> float:
         label, weight = self._label, self._weight
         if scores.ndim == 1:
-            return area(name, scores, label, weight)[0]
+            return area(self._pipe, name, scores, label, weight)[0]
         if label.ndim == 2:
-            return float(np.mean([area(name, s, y, weight)[0] for s, y in zip(scores.T, label.T, strict=True)]))
+            return float(
+                np.mean([area(self._pipe, name, s, y, weight)[0] for s, y in zip(scores.T, label.T, strict=True)])
+            )
         # Each class against the rest. A class that these rows lack is passed over, where XGBoost would give NaN.
-        areas, shares = np.array([area(name, s, (label == k) * 1.0, weight) for k, s in enumerate(scores.T)]).T
+        areas, shares = np.array(
+            [area(self._pipe, name, s, (label == k) * 1.0, weight) for k, s in enumerate(scores.T)]
+        ).T
         present = shares > 0
         return float(np.average(areas[present], weights=shares[present] if name == "auc" else None))
 
     @cached_property
     def _gathered(self) -> tuple[int, Array, Array | None, Array]:
-        """This rank's number of real rows, and all ranks' labels, weights and group sizes."""
+        """This rank's number of real rows, and on the first rank all ranks' labels, weights and group sizes."""
         weight = self._weight
         padding = self.matrix.num_row() == 1 and weight is not None and not weight[0]
         rows = 0 if padding else self.matrix.num_row()
-        weights = gather(np.empty(0, np.float32) if padding or weight is None else weight)
-        sizes = gather(np.diff(self.matrix.get_uint_info("group_ptr"))[:rows].astype(np.int64))
-        return rows, gather(self._label[:rows]), weights if weights.size else None, sizes
+        weights = gather(self._pipe, np.empty(0, np.float32) if padding or weight is None else weight)
+        sizes = gather(self._pipe, np.diff(self.matrix.get_uint_info("group_ptr"))[:rows].astype(np.int64))
+        return rows, gather(self._pipe, self._label[:rows]), weights if weights.size else None, sizes
 
-    def prepare_custom(self, scores: Array) -> Callable[[Callable[..., Any]], float]:
+    def prepare_custom(self, scores: Array) -> Callable[[Callable[..., Any], str], float]:
         """Gather all ranks' rows, and return a function that applies a metric in scikit-learn's style to them."""
         rows, label, weight, sizes = self._gathered
-        scores = gather(scores[:rows])
+        scores = gather(self._pipe, scores[:rows])
 
         def by_group(metric: Callable[..., Any]) -> float:
             pairs = zip(*(np.split(values, np.cumsum(sizes)[:-1]) for values in (label, scores)), strict=True)
@@ -131,4 +148,9 @@ class Evaluation:
         def by_row(metric: Callable[..., Any]) -> float:
             return float(metric(label, scores) if weight is None else metric(label, scores, sample_weight=weight))
 
-        return by_group if self._grouped else by_row
+        def apply(metric: Callable[..., Any], name: str) -> float:
+            with self._pipe.user_code(f"the metric {name}"):
+                value = 0.0 if collective.get_rank() else by_group(metric) if self._grouped else by_row(metric)
+            return float(total(np.array([value]))[0])
+
+        return apply

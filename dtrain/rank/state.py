@@ -29,12 +29,14 @@ if TYPE_CHECKING:
     import xgboost
 
     from dtrain.core.model import Model
+    from dtrain.rank.threads import Threads
 
 
 @dataclass(frozen=True)
 class View:
     """One rank's rows of a dataset, as one model sees them."""
 
+    dataset: str  # the key of its own shard; a matrix is kept for as long as the worker has that
     slots: Sequence[Slot]
     schema: Schema
     fold: Fold | None = None
@@ -64,14 +66,14 @@ class Census:
 
 @dataclass(frozen=True)
 class Cached:
-    shards: frozenset[str]
+    dataset: str
     matrix: xgboost.DMatrix
     unseen: Counter[str]
 
 
 class Rank:
-    def __init__(self, pipe: Pipe, cache_folder: Path) -> None:
-        self.pipe = pipe
+    def __init__(self, pipe: Pipe, threads: Threads, cache_folder: Path) -> None:
+        self.pipe, self.threads = pipe, threads
         self._cache_folder = cache_folder
         self.descriptors: dict[str, int] = {}
         self.matrices: dict[str, Cached] = {}
@@ -90,10 +92,10 @@ class Rank:
         if self.tracker is not None:
             os._exit(0)  # its fit was cancelled, and a tracker that nobody has joined can't be freed
         self.model = None
-        self.matrices = {key: kept for key, kept in self.matrices.items() if kept.shards and kept.shards <= live}
+        self.matrices = {key: kept for key, kept in self.matrices.items() if kept.dataset in live}
         self.censuses = {key: census for key, census in self.censuses.items() if key in self.matrices}
         return_memory()
-        return frozenset().union(*(cached.shards for cached in self.matrices.values())), self._user_modules
+        return frozenset(cached.dataset for cached in self.matrices.values()), self._user_modules
 
     def cache_prefix(self, key: str) -> str:
         """Return the path prefix for an on-disk matrix. The worker removes the folder when this process ends."""

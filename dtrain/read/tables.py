@@ -65,6 +65,12 @@ class Tables:
                 if _same_index_reordered(self._features, column):
                     raise _misaligned(name, role)
 
+    def count_rows_and_cells(self) -> tuple[int, int] | None:
+        """Return the features' size, or None if they come in parts. A sparse table's empty cells don't count."""
+        if isinstance(features := self._features, Parts):
+            return None
+        return features.shape[0], features.nnz if is_sparse(features) else features.shape[0] * features.shape[1]
+
     def pieces(self, encoder: Encoder) -> Iterator[Batch]:
         streamed = isinstance(self._features, Parts)
         cursors = {role: _Cursor(role, column) for role, column in self._roles.items()}

@@ -36,6 +36,8 @@ class Memory:
 
 @dataclass(frozen=True)
 class WorkerShare:
+    """One rank of a fit. Its threads and budget include those that other workers on its machine have lent."""
+
     name: str
     address: str
     rows: int
@@ -44,6 +46,7 @@ class WorkerShare:
     estimate_bytes: int  # its rank's estimated peak
     gpu_budget_bytes: int | None = None
     gpu_estimate_bytes: int | None = None
+    merged_with: list[str] = field(default_factory=list)  # the names of those workers
 
 
 @dataclass(frozen=True)
@@ -86,6 +89,7 @@ class FitFacts(Facts):
     classes: list[Any] = field(default_factory=list)
     params: dict[str, Any] = field(default_factory=dict)
     workers: list[WorkerShare] = field(default_factory=list)
+    sizing: str = ""  # why the fit had that many ranks
     workers_left_out: dict[str, str] = field(default_factory=dict)  # the reason, by name
     matrix: str | None = None  # "built", "cached" or "on disk"
     seconds: float = 0
@@ -101,6 +105,11 @@ class FitFacts(Facts):
     notes: list[str] = field(default_factory=list)
 
     @property
+    def worker_count(self) -> int:
+        """How many workers ran a rank or lent to one."""
+        return sum(1 + len(each.merged_with) for each in self.workers)
+
+    @property
     def final_round(self) -> Round | None:
         """The best round or, if there is none, the last."""
         best = [done for done in self.rounds if done.index == self.best_round] or self.rounds[-1:]
@@ -108,7 +117,7 @@ class FitFacts(Facts):
 
     def __repr__(self) -> str:
         return (
-            f"<FitReport {self.status}: {self.rows:,} rows on {len(self.workers)} workers, "
+            f"<FitReport {self.status}: {self.rows:,} rows on {self.worker_count} workers, "
             f"{len(self.rounds)} rounds, {self.seconds:.2f} s>"
         )
 

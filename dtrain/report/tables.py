@@ -62,7 +62,7 @@ def verdict(report: Facts) -> str:
     rounds = counted(report.rounds[-1].index + 1 if report.rounds else 0, "round")
     if report.status != "ok":
         return f"{report.status} after {rounds} and {report.seconds:.2f} s"
-    return f"Trained {rounds} on {counted(len(report.workers), 'worker')} in {report.seconds:.2f} s"
+    return f"Trained {rounds} on {counted(report.worker_count, 'worker')} in {report.seconds:.2f} s"
 
 
 def fit_facts(report: FitFacts) -> dict[str, str]:
@@ -76,14 +76,17 @@ def fit_facts(report: FitFacts) -> dict[str, str]:
     if (final := report.final_round) and final.metrics:
         which = "last round" if report.best_round is None else f"best round, {report.best_round}"
         facts["Validation"] = f"{describe_metrics(final)} ({which})"
+    if report.sizing and report.workers:
+        threads = counted(sum(each.threads for each in report.workers), "thread")
+        facts["Ranks"] = f"{len(report.workers)}, with up to {threads}: {report.sizing}"
     if report.id and report.scheduler_budget_bytes is not None:  # a private cluster's jobs can't be looked up
         name = f" {report.name!r}" * bool(report.name)
         facts["Job"] = f"{report.id}{name}, started by {report.user} on {report.host} at {_local_time(report.started)}"
     if report.peak_rss_bytes:
         facts["Phases"] = ", ".join(f"{name} {seconds:.2f} s" for name, seconds in report.phases.items())
         # An embedded cluster's scheduler and workers are threads of the client.
-        threads = ("scheduler", "worker") if report.scheduler_budget_bytes is None else ()
-        facts["Peak RSS"] = largest({k: v for k, v in report.peak_rss_bytes.items() if not k.startswith(threads)})
+        inside = ("scheduler", "worker") if report.scheduler_budget_bytes is None else ()
+        facts["Peak RSS"] = largest({k: v for k, v in report.peak_rss_bytes.items() if not k.startswith(inside)})
     return facts
 
 
@@ -91,7 +94,8 @@ def workers(report: FitFacts) -> Table:
     peaks = report.peak_rss_bytes
     return [["Worker", "Address", "Rows", "Threads", "Budget", "Worker's peak", "Rank's peak", "Estimated"]] + [
         [
-            *(each.name, each.address, f"{each.rows:,}", str(each.threads), mib(each.budget_bytes)),
+            each.name + f", merged with {listing(each.merged_with)}" * bool(each.merged_with),
+            *(each.address, f"{each.rows:,}", str(each.threads), mib(each.budget_bytes)),
             *(mib(peaks.get(f"{kind} {each.name}", 0)) for kind in ("worker", "rank")),
             mib(each.estimate_bytes),
         ]

@@ -15,13 +15,27 @@ from dtrain.core.wire import Blob
 from dtrain.net import dial, worker_side
 from dtrain.net.channel import Channel
 from dtrain.net.messages import Failure, Named, Terms
+from dtrain.system.machine import OpenFile
 from dtrain.worker.session import Failed, Session
 
 
 async def create(session: Session, key: str) -> None:
     """Begin an empty shard, which lasts as long as the session unless another leases it."""
     session.resources.store.create(key, session)
-    session.resources.reservations.warm_up()
+
+
+async def locate(session: Session, key: str) -> OpenFile:
+    """Return where another worker on this machine can open a shard."""
+    return OpenFile.of(session.resources.store[key].file.fileno())
+
+
+async def borrow(session: Session, key: str, where: OpenFile) -> bool:
+    """Open another worker's shard under `key`, until the session ends. Returns False if that isn't allowed."""
+    try:
+        session.resources.store.create(key, session, where.open())
+    except OSError:
+        return False
+    return True
 
 
 async def append(session: Session, key: str, batches: Sequence[tuple[Slot, Blob]]) -> list[Slot]:
@@ -94,7 +108,7 @@ async def release(session: Session, key: str, lease: str | None = None) -> None:
     session.resources.store.release(lease or session, key)
     session.leases.discard(lease)
     session.on_change()
-    if tidying := session.resources.reservations.tidy_spare():
+    for tidying in session.resources.reservations.tidy_spares():
         await tidying.ended.wait()
 
 

@@ -24,8 +24,11 @@ logger = logging.getLogger("dtrain.rank")
 
 _STACK_BYTES = 8 << 20
 _SILENT_SECONDS = 2.0
+# OpenMP's idle threads spin for milliseconds by default, which makes a fit ten times as slow once a core is shared.
+_DEFAULTS = {"GOMP_SPINCOUNT": "2000", **gpu.RANK_ENVIRONMENT}
 _ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
+    "OMP_NUM_THREADS": "1",  # until `allow` gives it more
     # Arrow's own pool reserves a gigabyte, which would count against the cap.
     "ARROW_DEFAULT_MEMORY_POOL": "system",
     # A nanny's settings would have glibc map and unmap the buffers of every batch.
@@ -36,14 +39,17 @@ _ENVIRONMENT = {
 
 class RankProcess:
     def __init__(
-        self, threads: int, directory: str, clock: Clock, listener: Callable[["RankProcess", Event | Failure], None]
+        self, directory: str, clock: Clock, listener: Callable[["RankProcess", Event | Failure], None]
     ) -> None:
         self.holds: frozenset[str] = frozenset()  # the shards that its cached matrices come from
         self.settled_rss_bytes = 0  # when it first held just those
         self.fresh_rss_bytes = 0
         self.used_at = clock.now()
         self.alive = True
-        self._threads, self._clock, self._listener = threads, clock, listener
+        self._clock, self._listener = clock, listener
+        self._most_bytes: int | None = None
+        self._threads = self._most_threads = 1
+        self._reserved_bytes: int | None = None  # beyond its RSS, as its latest call began
         self._inherited = list(sys.path), dict(os.environ)
         self._user_modules: dict[str, freshness.Stamp] = {}
         self._cache = scratch.new_name(directory)
@@ -51,15 +57,15 @@ class RankProcess:
         self._socket, their_socket = socket.socketpair()
         self._descriptors, their_descriptors = socket.socketpair()
         self._errors, their_errors = socket.socketpair()
-        with their_socket, their_descriptors, their_errors:
-            inherited = [their_socket.fileno(), their_descriptors.fileno()]
+        self._thread_counts, their_thread_counts = socket.socketpair()
+        with their_socket, their_descriptors, their_errors, their_thread_counts:
+            inherited = [their_socket.fileno(), their_descriptors.fileno(), their_thread_counts.fileno()]
             self._popen = subprocess.Popen(  # not multiprocessing: Dask's workers are daemonic
                 [sys.executable, "-P", "-m", "dtrain.rank", *map(str, [self._cache, os.getpid(), *inherited])],
                 env={
-                    **gpu.RANK_ENVIRONMENT,
+                    **_DEFAULTS,
                     **os.environ,
                     **_ENVIRONMENT,
-                    "OMP_NUM_THREADS": str(threads),
                     "PYTHONPATH": os.pathsep.join(path or "." for path in sys.path),
                 },
                 pass_fds=inherited,
@@ -70,6 +76,7 @@ class RankProcess:
         self._socket.setblocking(False)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)  # a batch in fewer wake-ups
         self._errors.setblocking(False)
+        self._thread_counts.setblocking(False)
         self._process = psutil.Process(self._popen.pid)
         self._activity = Activity(0.03, clock.now())
         self._pulse, self._pulse_at = Pulse(), clock.now()
@@ -79,13 +86,23 @@ class RankProcess:
         self._reply: asyncio.Future[Any] = self._loop.create_future()  # the first says that it is ready
         self._tasks = [asyncio.create_task(self._listen()), asyncio.create_task(self._log_errors())]
 
-    async def run(self, call: Blob, shards: Mapping[str, int], room: Callable[[], int | None]) -> Blob:
-        """Make a call with these descriptors, letting the rank grow by `room()` bytes."""
-        result: Blob = await self._exchange([pack(Order(tuple(shards))), call], list(shards.values()), room)
+    def allow(self, most_bytes: int | None, threads: int) -> None:
+        """Set the rank's limits. That on memory holds at once, and that on threads from the next round."""
+        self._most_bytes, self._most_threads = most_bytes, max(threads, self._most_threads)
+        with suppress(OSError, psutil.Error):
+            if threads != self._threads:
+                self._thread_counts.send(LENGTH.pack(threads))
+                self._threads = threads
+            if self._calls:
+                self._cap()
+
+    async def run(self, call: Blob, shards: Mapping[str, int]) -> Blob:
+        """Make a packed call, which may read the shards that have these descriptors."""
+        result: Blob = await self._exchange([pack(Order(tuple(shards))), call], list(shards.values()))
         return result
 
     async def tidy(self, live: frozenset[str]) -> None:
-        holds, self._user_modules = await self._exchange([pack(Tidy(live))], [], lambda: None)
+        holds, self._user_modules = await self._exchange([pack(Tidy(live))], [])
         if holds != self.holds or not self.settled_rss_bytes:
             self.holds, self.settled_rss_bytes = holds, self.rss_bytes()
 
@@ -94,7 +111,7 @@ class RankProcess:
             await self._loop.sock_sendall(self._socket, LENGTH.pack(len(blob)))
             await self._loop.sock_sendall(self._socket, blob.data)
 
-    async def _exchange(self, blobs: list[Blob], descriptors: list[int], room: Callable[[], int | None]) -> Any:
+    async def _exchange(self, blobs: list[Blob], descriptors: list[int]) -> Any:
         if not self._calls:
             self._activity.worked_at = self._pulse_at = self._clock.now()
         self._calls += 1
@@ -104,7 +121,10 @@ class RankProcess:
                 self.fresh_rss_bytes = self.fresh_rss_bytes or self.rss_bytes()
                 self._reply = self._loop.create_future()
                 with suppress(OSError, psutil.Error):
-                    self._cap(room())
+                    if sys.platform == "linux":
+                        memory = self._process.memory_info()
+                        self._reserved_bytes = memory.data - memory.rss
+                    self._cap()
                     for descriptor in descriptors:
                         socket.send_fds(self._descriptors, [b"."], [descriptor])
                 for blob in blobs:
@@ -114,15 +134,15 @@ class RankProcess:
             self._calls -= 1
             self.used_at = self._clock.now()
 
-    def _cap(self, room_bytes: int | None) -> None:
+    def _cap(self) -> None:
         """Have the kernel refuse an allocation past the budget. Polling alone could come too late."""
-        if sys.platform != "linux":
+        if sys.platform != "linux" or self._reserved_bytes is None or not self.alive:
             return
         _, most = self._process.rlimit(psutil.RLIMIT_DATA)
         limit = most
-        if room_bytes is not None:
+        if self._most_bytes is not None:
             # The limit counts reserved memory, such as the stacks of threads that are yet to start.
-            limit = self._process.memory_info().data + max(room_bytes, 0) + (self._threads + 4) * _STACK_BYTES
+            limit = max(self._reserved_bytes + self._most_bytes, 0) + (2 * self._most_threads + 3) * _STACK_BYTES
             limit = limit if most == psutil.RLIM_INFINITY else min(limit, most)
         self._process.rlimit(psutil.RLIMIT_DATA, (limit, most))
 
@@ -183,7 +203,7 @@ class RankProcess:
             shutil.rmtree(self._cache, ignore_errors=True)
             self._tasks[1].cancel()
             await asyncio.wait([self._tasks[1]])
-            for end in (self._socket, self._descriptors, self._errors):
+            for end in (self._socket, self._descriptors, self._errors, self._thread_counts):
                 self._loop.remove_writer(end)
                 end.close()
 

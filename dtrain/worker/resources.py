@@ -13,13 +13,14 @@ from typing import Any
 
 import dask
 import psutil
+from dask.system import CPU_COUNT
 from distributed import Worker
 from distributed.comm import get_address_host
 
 from dtrain.limits import port_range, seconds, size
 from dtrain.net import worker_side
 from dtrain.net.messages import QueueEntry, Sample, WorkerInfo
-from dtrain.system import gpu
+from dtrain.system import gpu, machine
 from dtrain.system.activity import Activity, Clock
 from dtrain.system.cgroup import host_bytes
 from dtrain.worker.rank_process import RankProcess
@@ -37,13 +38,14 @@ class Resources:
         self.max_job_bytes = _ceiling("dtrain.max-job-memory", size)
         self.disk = ThreadPoolExecutor(1, thread_name_prefix="dtrain-disk")
         self.store = Store(partial(Shard, worker.local_directory, self.disk), self.clock)
-        start_rank = partial(RankProcess, worker_side.threads(worker), worker.local_directory, self.clock)
-        self.reservations = Reservations(start_rank, self.store.keys, self.clock)
+        start_rank = partial(RankProcess, worker.local_directory, self.clock)
+        self.reservations = Reservations(start_rank, self.store.keys, self._room_bytes, self.clock)
         self.history: deque[tuple[int, int]] = deque(maxlen=200)
         self.activity = Activity(0.15, self.clock.now())  # an idle Dask worker uses a few percent
         self.host_bytes = host_bytes()
         self.gpu = next(iter(gpu.visible()), None)
         self.in_client = worker.address.startswith("inproc://")
+        self._machine = machine.identity()
         self._process = psutil.Process()
 
     def rss_bytes(self) -> int:
@@ -53,11 +55,14 @@ class Resources:
         """Return the limit on the worker and its ranks together: the one asked for, or else the worker's own."""
         return min(asked or worker_side.memory_limit_bytes(self.worker) or self.host_bytes, self.host_bytes)
 
+    def _room_bytes(self) -> int:
+        return self.budget_bytes() - self.rss_bytes()
+
     def note_cpu_use(self) -> None:
         self.activity.note(self.clock.now(), sum(self._process.cpu_times()[:2]))
 
     def is_short_of_memory(self) -> bool:
-        host, used = psutil.virtual_memory(), self.rss_bytes() + self.reservations.rss_bytes()
+        host, used = psutil.virtual_memory(), self.rss_bytes() + self.reservations.own_bytes()
         return bool(used > SAFE_SHARE * self.budget_bytes() or host.available < 0.05 * host.total)
 
     def metrics(self, core: ModuleType) -> Iterator[Any]:
@@ -66,7 +71,7 @@ class Resources:
         yield core.GaugeMetricFamily("dtrain_shard_bytes", "Rows on the scratch disk", self.store.size_bytes())
 
     def describe(self, budget_bytes: int, sample: Sample, queue: tuple[QueueEntry, ...]) -> WorkerInfo:
-        worker = self.worker
+        worker, spares = self.worker, self.reservations.spares.ranks
         return WorkerInfo(
             name=str(worker.name),
             address=worker.contact_address or worker.address,
@@ -81,7 +86,13 @@ class Resources:
             gpu=self.gpu,
             rank_ports=port_range("dtrain.rank-ports", dask.config.get("dtrain.rank-ports", None)),
             queue=queue,
-            warm=bool(self.reservations.ranks),
+            load=self.reservations.load,
+            warm=bool(spares),
+            cached=frozenset().union(*(rank.holds for rank in spares)),
+            ranks_rss_bytes=self.reservations.rss_bytes(),
+            machine=self._machine,
+            cores=CPU_COUNT,
+            host_bytes=self.host_bytes,
             in_client=self.in_client,
             history=tuple(self.history),
             sample=sample,

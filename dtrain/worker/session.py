@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 from dtrain.core.wire import Blob, unpack
 from dtrain.net import worker_side
 from dtrain.net.channel import Channel
-from dtrain.net.messages import Event, Failure, QueueEntry, RankActivity, Reply, Request, Sample, Terms
+from dtrain.net.messages import Event, Failure, QueueEntry, RankActivity, Reply, Request, Sample, Share, Terms
 from dtrain.system import sockets
 from dtrain.worker.rank_process import RankProcess
 from dtrain.worker.reservations import Reservation, State
@@ -48,7 +48,7 @@ class Session:
         self._running: set[asyncio.Task[Any]] = set()
         self._task_function: Blob | None = None
         self._reservation: Reservation | None = None
-        self._is_capped = True
+        self._share = Share(0)
         self._rank_seconds, self._ticked_at = 0.0, self._began_at  # for how long it has held a rank, as of when
         self._load_model: Blob | None = None  # the call that readies a rank to score
         self._getting_rank = asyncio.Lock()
@@ -113,7 +113,7 @@ class Session:
         self.end()
         if self._reservation is not None:
             await self._reservation.ended.wait()
-        if tidying := resources.reservations.tidy_spare():
+        for tidying in resources.reservations.tidy_spares():
             await tidying.ended.wait()
         if scheduler_rss_bytes is not None:
             own_bytes = resources.rss_bytes() - worker_side.managed_bytes(resources.worker)
@@ -123,10 +123,11 @@ class Session:
     # Measurements
 
     def sample(self) -> Sample:
-        resources = self.resources
+        resources, share, reservation = self.resources, self._share, self._reservation
+        borrows_a_part = bool(share.borrowed_bytes) and share.memory_bytes is not None
         return Sample(
             worker_rss_bytes=self._used_bytes(),
-            rank_rss_bytes=resources.reservations.rss_bytes(),
+            rank_rss_bytes=self._rank_bytes(),
             idle_seconds=resources.clock.now() - resources.activity.worked_at,
             rank=self._rank_activity(),
             gpu_bytes=resources.gpu.used_bytes() if resources.gpu else None,
@@ -136,6 +137,8 @@ class Session:
             tasks=worker_side.running_tasks(resources.worker),
             seceded=worker_side.seceded_tasks(resources.worker),
             fetching=worker_side.is_fetching(resources.worker),
+            borrowed_bytes=share.borrowed_bytes,
+            had_a_part=borrows_a_part or (reservation is not None and reservation.was_crowded),
         )
 
     def queue_entry(self) -> QueueEntry | None:
@@ -150,16 +153,22 @@ class Session:
     def check_room(self, more_bytes: int, what: str) -> None:
         """Raise if the worker itself can't safely take `more_bytes`. Unlike a rank, it has no cap but this."""
         resources, used = self.resources, self._used_bytes() + more_bytes
-        ranks_bytes = resources.reservations.rss_bytes() if self._is(State.GRANTED) else 0
-        if used > SAFE_SHARE * resources.budget_bytes() or used + ranks_bytes > self.budget_bytes:
+        rank_bytes = self._rank_bytes() if self._is(State.GRANTED) else 0
+        if used > SAFE_SHARE * resources.budget_bytes() or used + rank_bytes > self.budget_bytes:
             raise Failed(Failure("memory", f"it has no room for {what}"))
 
     def _is(self, state: State) -> bool:
         return self._reservation is not None and self._reservation.state is state
 
+    def _own_rank(self) -> RankProcess | None:
+        return self._reservation.rank if self._reservation and self._is(State.GRANTED) else None
+
     def _rank_activity(self) -> RankActivity | None:
-        rank = self._reservation.rank if self._reservation and self._is(State.GRANTED) else None
-        return rank.activity() if rank else None
+        return rank.activity() if (rank := self._own_rank()) else None
+
+    def _rank_bytes(self) -> int:
+        ranks = [self._own_rank()] if self._is(State.GRANTED) else self.resources.reservations.spares.ranks[-1:]
+        return sum(rank.rss_bytes() for rank in ranks if rank)
 
     def _used_bytes(self) -> int:
         # A budget given for an embedded cluster isn't meant to cover the user's own process.
@@ -167,20 +176,24 @@ class Session:
 
     # Ranks
 
-    async def reserve(self, capped: bool) -> None:
-        """Wait for a rank, and keep it until the session ends. It is `capped` at the budget unless it uses a GPU."""
-        self._is_capped = capped
-        await self._rank()
-
-    async def prepare_to_score(self, load_model: Blob, capped: bool) -> None:
-        """From now on, take a rank only while there are rows to score, and have each new one load the model first."""
-        self._load_model, self._is_capped = load_model, capped
+    async def warm_up(self) -> None:
+        """Have a rank ready by the time that the job's rows have arrived."""
         self.resources.reservations.warm_up()
+
+    async def reserve(self, share: Share) -> None:
+        """Wait for a share of the worker, and keep it until the session ends."""
+        self._share = share
+        await self._granted()
+
+    async def prepare_to_score(self, load_model: Blob, share: Share) -> None:
+        """From now on, take a rank only while there are rows to score, and have each new one load the model first."""
+        self._load_model, self._share = load_model, share
+        await self.warm_up()
 
     async def run(self, call: Blob, shards: Sequence[str]) -> Blob:
         """Have the rank make a packed call, which may read these shards."""
         rank = await self._rank()
-        return await rank.run(call, {key: self.resources.store[key].file.fileno() for key in shards}, self._cap_bytes)
+        return await rank.run(call, {key: self.resources.store[key].file.fileno() for key in shards})
 
     async def send_to_rank(self, message: Blob) -> None:
         """Answer the call that the rank is making."""
@@ -193,23 +206,24 @@ class Session:
         return free
 
     async def _rank(self) -> RankProcess:
+        await self._granted()
+        rank = self._own_rank()
+        assert rank is not None
+        return rank
+
+    async def _granted(self) -> None:
         async with self._getting_rank:
             while not self._is(State.GRANTED):
-                displaceable = self._load_model is not None
+                displaceable, terms = self._load_model is not None, self.terms
                 self._reservation = new = Reservation(
-                    self._hear_rank, self._ranks_budget, self.terms.nested, displaceable, self.terms.label
+                    self._hear_rank, self._rank_budget, self._share, terms.nested, displaceable, terms.label
                 )
                 await self.resources.reservations.add(new).decided.wait()
                 if self._load_model is not None and new.rank is not None:
-                    await new.rank.run(self._load_model, {}, self._cap_bytes)
-            assert self._reservation is not None and self._reservation.rank is not None
-            return self._reservation.rank
+                    await new.rank.run(self._load_model, {})
 
-    def _ranks_budget(self) -> int:
+    def _rank_budget(self) -> int:
         return self.budget_bytes - self._used_bytes()
-
-    def _cap_bytes(self) -> int | None:
-        return self._ranks_budget() - self.resources.reservations.rss_bytes() if self._is_capped else None
 
     def _hear_rank(self, message: Event | Failure) -> None:
         if isinstance(message, Failure):

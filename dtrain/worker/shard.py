@@ -4,15 +4,19 @@ import asyncio
 import os
 import tempfile
 from concurrent.futures import Executor
+from io import FileIO
 
 from dtrain.core.slots import Slot
 from dtrain.core.wire import Blob, pack, read_blob, unpack
 
 
 class Shard:
-    def __init__(self, directory: str, disk: Executor) -> None:
-        """`disk` has one thread, so reads, writes and the final close can't overtake each other."""
-        self.file = tempfile.TemporaryFile(dir=directory, buffering=0)  # noqa: SIM115
+    def __init__(self, directory: str, disk: Executor, file: FileIO | None = None) -> None:
+        """`disk` has one thread, so reads, writes and the final close can't overtake each other.
+
+        A `file` is the shard of another worker on this machine, which is then only read.
+        """
+        self.file = file or tempfile.TemporaryFile(dir=directory, buffering=0)  # noqa: SIM115
         self.size = 0
         self._disk = disk
 

@@ -5,6 +5,7 @@ A job leases the shards that it makes or uses, a client those that it has placed
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
+from io import FileIO
 
 from dtrain.core.wire import Blob
 from dtrain.net.messages import Named
@@ -24,7 +25,7 @@ class _Entry:
 
 
 class Store:
-    def __init__(self, new_shard: Callable[[], Shard], clock: Clock) -> None:
+    def __init__(self, new_shard: Callable[[FileIO | None], Shard], clock: Clock) -> None:
         self._new_shard, self._clock = new_shard, clock
         self._entries: dict[str, _Entry] = {}
 
@@ -37,8 +38,8 @@ class Store:
     def size_bytes(self) -> int:
         return sum(entry.shard.size for entry in self._entries.values())
 
-    def create(self, key: str, holder: Hashable) -> None:
-        self._entries[key] = _Entry(self._new_shard(), self._clock.now(), {holder: True})
+    def create(self, key: str, holder: Hashable, file: FileIO | None = None) -> None:
+        self._entries[key] = _Entry(self._new_shard(file), self._clock.now(), {holder: True})
 
     def lease(self, key: str, holder: Hashable, *, in_use: bool) -> bool:
         """Keep a shard until `holder` releases it. Returns False if it isn't here."""
