@@ -37,6 +37,13 @@ def trainer(rig):
 
 
 @pytest.fixture
+def sized(rig):
+    """A Trainer that leaves the number of ranks to dtrain."""
+    with rig.trainer(ranks=None) as trainer:
+        yield trainer
+
+
+@pytest.fixture
 def new_rig(tmp_path):
     """Makes a cluster that a test may ruin."""
     rigs = []

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -15,6 +16,8 @@ import dtrain
 from dtrain.cluster.launch import Launcher
 
 ROWS = 60_000  # enough for a batch on each of three workers
+# A fit with these is estimated to need all of a worker's memory, so others queue behind it. It uses very little.
+HOG = {"max_depth": 12, "max_bin": 1 << 14}
 
 
 def table(rows=ROWS, seed=0, digits=1):
@@ -123,8 +126,11 @@ class Rig:
     def rank(self, name):
         return eventually(lambda: self.ranks(name))[0]
 
-    def trainer(self, **limits):
-        return dtrain.Trainer(self.client, limits=dtrain.Limits(**limits))
+    def trainer(self, ranks=99, **limits):
+        """Its fits have a rank on every worker, as across machines. With `ranks=None` they are sized and merged."""
+        trainer = dtrain.Trainer(self.client, limits=dtrain.Limits(**limits))
+        trainer.fit, trainer.cross_validate = (partial(f, ranks=ranks) for f in (trainer.fit, trainer.cross_validate))
+        return trainer
 
     def held(self, workers=None):
         held = self.client.run_on_scheduler(lambda dask_scheduler: [*map(str, dask_scheduler.tasks)])

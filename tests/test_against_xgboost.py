@@ -276,13 +276,14 @@ def test_fit_equals_plain_xgboosts(trainer, tmp_path, seed):
     ours_sets = [for_dtrain(case, *each, trainer, tmp_path / str(number)) for number, each in enumerate(sets)]
     plain_sets = [(for_plain(case, X), by_query(roles)) for X, roles in sets]
     ours_given, plain_given = (arguments(each[0], each[1:]) for each in (ours_sets, plain_sets))
+    ours_given |= {"ranks": None} if case.ranks == 1 else {}
     new_ours = lambda: getattr(dtrain, f"DaskXGB{estimator}")(**case.params)  # noqa: E731
     new_plain = lambda: getattr(xgboost, f"XGB{estimator}")(**case.params, enable_categorical=True, n_jobs=1)  # noqa: E731
     fresh = draw_rows(case, 300, rng)[0]
     probe = fresh if case.kind in FRAME_KINDS else for_plain(case, fresh), for_plain(case, fresh)
 
     ours, plain = trainer.fit(new_ours(), **ours_given), new_plain().fit(**plain_given)
-    assert len(ours.report_.workers) >= case.ranks or "on one worker" in " ".join(ours.report_.notes)
+    assert len(ours.report_.workers) >= case.ranks or "on one rank" in " ".join(ours.report_.notes)
     assert_same_scores(ours, plain, *probe)
     assert_same_history(ours, plain)
 

@@ -20,7 +20,7 @@ import psutil
 import pyarrow as pa
 import pytest
 import xgboost
-from harness import at_phase, eventually, table
+from harness import HOG, at_phase, eventually, table
 
 import dtrain
 from dtrain import DaskXGBClassifier, DaskXGBRegressor
@@ -111,6 +111,25 @@ def test_worker_killed(rig, trainer, phase):
         assert pickle.loads(pickle.dumps(error)).report.status == "WorkerLost"
     eventually(lambda: not any(rank.is_running() and rank.status() != "zombie" for rank in ranks))
     assert_next_fit_works(rig)
+
+
+@pytest.mark.parametrize("victim", ["host", "lender", "rank"])
+@pytest.mark.parametrize("frozen", [False, True])
+def test_fault_under_a_merged_rank(rig, victim, frozen):
+    def strike(done):
+        host = next(name for name in rig.names if done.rss_bytes[f"rank {name}"])
+        struck.append(next(name for name in rig.names if (name == host) == (victim != "lender")))
+        for process in rig.ranks(host) if victim == "rank" else [rig.process(struck[0])]:
+            freeze(process) if frozen else process.kill()
+
+    struck, error = (
+        [],
+        dtrain.FitStalled if frozen else dtrain.TrainingFailed if victim == "rank" else dtrain.WorkerLost,
+    )
+    with thawing() as freeze, rig.trainer(None, stall_timeout=STALL if frozen else 60) as trainer:
+        with pytest.raises(error) as caught:
+            trainer.fit(endless(), X, y, on_round=lambda done: done.index == 2 and strike(done))
+        assert f"orker {struck[0]} " in str(caught.value) and len(caught.value.report.workers[0].merged_with) == 2
 
 
 def test_worker_retired(rig, trainer):
@@ -251,7 +270,7 @@ def test_timeout_counts_the_queue_and_cancels_only_its_own_fit(rig, trainer):
                 error = pool.submit(other.fit, endless(), X, y).exception()
             assert isinstance(error, dtrain.FitTimeout) and "in phase queue" in str(error)
 
-    assert trainer.fit(DaskXGBClassifier(n_estimators=3), X, y, on_round=another_fit).report_.status == "ok"
+    assert trainer.fit(DaskXGBClassifier(n_estimators=3, **HOG), X, y, on_round=another_fit).report_.status == "ok"
     with rig.trainer(timeout="3s") as hurried, pytest.raises(dtrain.FitTimeout, match="3 s"):
         hurried.fit(endless(), X, y)
 
@@ -264,11 +283,11 @@ def test_waiting_in_the_queue_is_not_a_stall(rig, trainer):
             waiting.append(pool.submit(other.fit, DaskXGBClassifier(n_estimators=1), X, y))
             time.sleep(2.5 * STALL)
 
-        trainer.fit(DaskXGBClassifier(n_estimators=1), X, y, on_round=hold)
+        trainer.fit(DaskXGBClassifier(n_estimators=1, **HOG), X, y, on_round=hold)
         assert waiting[0].result().report_.phases["queue"] > STALL
 
 
-def test_parallel_fits_queue_and_one_may_be_cancelled(trainer):
+def test_fits_run_side_by_side_and_one_may_be_cancelled(trainer):
     def cancel(done):
         raise KeyboardInterrupt
 

@@ -26,11 +26,11 @@ def mixed(rows=ROWS, digits=1):
     return X, y ^ X.city.isin(["p", "s"]).astype(int), rng.uniform(0, 2, rows).round(1)
 
 
-def test_same_model_on_one_two_and_three_workers(solo, trainer):
+def test_same_model_on_one_two_and_three_ranks_and_merged(solo, trainer):
     X, y, weight = mixed(digits=6)
-    with dtrain.Trainer(workers=2) as pair:
-        models = [t.fit(DaskXGBClassifier(n_estimators=8), X, y, sample_weight=weight) for t in (solo, pair, trainer)]
-    assert [len(model.report_.workers) for model in models] == [1, 2, 3]
+    fits = [(solo, None), (trainer, 2), (trainer, 3), (trainer, None)]
+    models = [t.fit(DaskXGBClassifier(n_estimators=80), X, y, sample_weight=weight, ranks=ranks) for t, ranks in fits]
+    assert [(len(m.report_.workers), m.report_.worker_count) for m in models] == [(1, 1), (2, 2), (3, 3), (1, 3)]
     for model in models[1:]:
         np.testing.assert_allclose(model.predict_proba(X), models[0].predict_proba(X), atol=1e-6)
 

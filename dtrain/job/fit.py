@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from concurrent import futures
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -13,11 +14,13 @@ from dtrain.core.profile import Profile
 from dtrain.core.schema import Schema
 from dtrain.core.spec import FitSpec
 from dtrain.errors import DtrainError, FitStalled, InputError, OutOfMemory, WorkerLost
+from dtrain.job import admit
 from dtrain.job.boost import Boosting, Follower
 from dtrain.job.build import Subset, build
 from dtrain.job.cluster import Cluster
 from dtrain.job.dataset import Dataset, source_changed
 from dtrain.job.driver import Driver, drive
+from dtrain.job.lease import Lease
 from dtrain.job.link import Link
 from dtrain.job.place import place
 from dtrain.job.placement import Placement
@@ -27,6 +30,7 @@ from dtrain.policy import memory
 from dtrain.policy.balance import Balance
 from dtrain.policy.teams import teams_of
 from dtrain.read.source import Source
+from dtrain.read.tables import Tables
 from dtrain.report.facts import Recovery, jsonable
 from dtrain.report.recorder import Recorder
 from dtrain.report.records import FitReport
@@ -74,6 +78,9 @@ def fit(
         recorder.finish(error)
         vars(error)["checkpoint"] = job and job.boosting.checkpoint
         raise
+    finally:
+        releasing = job.release_rows() if job else []
+    futures.wait(releasing)
     return Fitted(model, progress.history, recorder.finish(None))
 
 
@@ -82,13 +89,20 @@ class _Fit:
         self.boosting = boosting
         self._spec, self._data, self._evals = spec, data, evals
         self._staffing, self._losses = Staffing(), 0
+        # Rows that may be slow or impossible to read twice, kept for an attempt with more memory.
+        self._kept: dict[int, tuple[Placement, Lease]] = {}  # by the id of their source
         self._digest: str | None = None  # of the rows that an earlier attempt saw
+
+    def release_rows(self) -> list[futures.Future[None]]:
+        kept, self._kept = self._kept, {}
+        return [releasing for _, lease in kept.values() if (releasing := lease.release())]
 
     def recover(self, driver: Driver, error: DtrainError) -> bool:
         """Decide whether to try again after a lost or stalled worker or a want of memory, and if so record it."""
         report = driver.recorder.report
         if isinstance(error, WorkerLost | FitStalled) and self._losses < self._spec.retries:
             self._losses, change = self._losses + 1, ""
+            self.release_rows()
         elif isinstance(error, OutOfMemory) and (more := self._staffing.find_more_memory()):
             change = f", with {more}"
         else:
@@ -135,6 +149,9 @@ class _Fit:
         spec = self._spec
         if isinstance(data, Dataset):
             return await data.claim(driver)
+        if id(data) in self._kept:
+            await admit.join(driver, self._kept[id(data)][0].names)
+            return self._kept[id(data)][0]
         merged = spec.ranks is None and not spec.on_gpu
         shares = Balance(teams_of(links, merged=merged)).shares
 
@@ -143,7 +160,11 @@ class _Fit:
             memory.refuse_early(shares, profile.rows)
 
         memory.refuse_early(shares, (getattr(data, "shape", None) or (0, 0))[0])
-        return await place(driver, links, data, schema, check, merged=merged)
+        placement = await place(driver, links, data, schema, check, merged=merged)
+        if not (isinstance(data, Tables) and data.count_rows_and_cells()):
+            self._kept[id(data)] = placement, (lease := Lease(driver.cluster, placement.id, placement.names))
+            await lease.confirm()
+        return placement
 
 
 def _describe(driver: Driver, spec: FitSpec, schema: Schema, profile: Profile) -> None:

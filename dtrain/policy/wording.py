@@ -103,7 +103,10 @@ def _routes(moment: Moment) -> str:
     if not moment.routes:
         return ""
     routes = "; ".join(f"worker {name} {route}" for name, route in list(moment.routes.items())[:8])
-    return f"Ranks connect straight to each other ({routes}). Check the firewall between them.\n"
+    return (
+        f"Ranks connect straight to each other ({routes}). Check the firewall between them, "
+        "and that nothing else, such as a health check, connects to their ports.\n"
+    )
 
 
 def disk_full(info: WorkerInfo, what: str) -> OutOfMemory:

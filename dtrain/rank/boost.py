@@ -87,13 +87,12 @@ def boost(
     if start is not None:  # XGBoost 3.2 seeds the process's generator only for a new booster
         xgboost.Booster({"seed": spec.seed, "nthread": 1}, [train]).save_config()
     rounds = _Rounds(rank, spec, evals, configured, resume, lockstep)
-    # The communicator stays open if anything raises: closing it would wait for peers, and break their allreduce.
-    communicator = None
+    # The communicator stays open until the rank is tidied. Closing it waits for the peers, and fails if anything else
+    # has connected to one of their ports, neither of which must cost the fit its result.
     if group is not None:  # `coll_cfg.worker_port` may be a function, to be called here
-        communicator = collective.CommunicatorContext(**{k: v() if callable(v) else v for k, v in group.items()})
+        rank.communicator = collective.CommunicatorContext(**{k: v() if callable(v) else v for k, v in group.items()})
         with redirect_stdout(io.StringIO()):  # it announces each rank
-            communicator.__enter__()
-    leads = collective.get_rank() == 0
+            rank.communicator.__enter__()
     booster = xgboost.train(
         dict(params),
         train,
@@ -104,16 +103,12 @@ def boost(
         xgb_model=start,
         callbacks=[rounds],
     )
-    if communicator is not None:
-        communicator.__exit__()
-    if rank.tracker is not None:
-        rank.tracker.wait_for()
-        rank.tracker = None
     if corrected:
         train.set_base_margin(own_margin.reshape(train.num_row(), -1) if own_margin.size else own_margin)
     if has_user_code:
         rank.note_user_modules()
-    return rounds.result(booster) if leads else None
+    result = rounds.result(booster)  # on every rank, since it may take an allreduce
+    return result if collective.get_rank() == 0 else None
 
 
 def _correct_margins(rank: Rank, start: xgboost.Booster, view: View, train: xgboost.DMatrix, threads: int) -> bool:

@@ -80,6 +80,7 @@ class Rank:
         self.censuses: dict[str, Census] = {}
         self.model: Model | None = None
         self.tracker: xgboost.RabitTracker | None = None
+        self.communicator: xgboost.collective.CommunicatorContext | None = None
         self._own_modules = set(sys.modules)
         self._user_modules: dict[str, freshness.Stamp] = {}
 
@@ -89,13 +90,25 @@ class Rank:
 
     def tidy(self, live: frozenset[str]) -> tuple[frozenset[str], dict[str, freshness.Stamp]]:
         """Drop all that doesn't come from the live shards. Return the shards still in use, and the user's modules."""
-        if self.tracker is not None:
-            os._exit(0)  # its fit was cancelled, and a tracker that nobody has joined can't be freed
+        self._leave_peers()
         self.model = None
         self.matrices = {key: kept for key, kept in self.matrices.items() if kept.dataset in live}
         self.censuses = {key: census for key, census in self.censuses.items() if key in self.matrices}
         return_memory()
         return frozenset(cached.dataset for cached in self.matrices.values()), self._user_modules
+
+    def _leave_peers(self) -> None:
+        """Close the last fit's communicator and tracker, or else exit, so that the worker starts a new rank."""
+        if self.communicator is None and self.tracker is not None:
+            os._exit(0)  # its fit was cancelled, and a tracker that nobody has joined can't be freed
+        try:
+            if self.communicator is not None:
+                self.communicator.__exit__()
+            if self.tracker is not None:
+                self.tracker.wait_for()
+        except ValueError:  # XGBoost's error
+            os._exit(0)
+        self.communicator = self.tracker = None
 
     def cache_prefix(self, key: str) -> str:
         """Return the path prefix for an on-disk matrix. The worker removes the folder when this process ends."""
