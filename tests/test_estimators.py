@@ -216,7 +216,7 @@ def test_clone_pickle_and_client(rig, kind):
     assert isinstance(model, stock)
     assert model.get_params().keys() == stock(max_cached_hist_node=99).get_params().keys()
     model.client = rig.client
-    model.fit(X, y, **({"qid": np.arange(ROWS) // 10} if kind is DaskXGBRanker else {}))
+    model.fit(X, y, ranks=3, **({"qid": np.arange(ROWS) // 10} if kind is DaskXGBRanker else {}))
     assert model.client is rig.client
     with distributed.Client(scheduler_file=str(rig.file), set_as_default=False) as other, other.as_current():
         assert (kind().client, model.client) == (other, rig.client)

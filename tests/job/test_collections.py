@@ -71,7 +71,7 @@ KINDS = {
 @pytest.mark.parametrize("kind", KINDS)
 def test_collections_give_the_plain_model(client, tmp_path, kind):
     dX, dy = KINDS[kind](X, tmp_path)
-    model = DaskXGBClassifier(n_estimators=3).fit(dX, dy, eval_set=[(dX, dy)])
+    model = DaskXGBClassifier(n_estimators=3).fit(dX, dy, eval_set=[(dX, dy)], ranks=3)
     rows = [worker.rows for worker in model.report_.workers]
     assert sum(rows) == ROWS and len(rows) == 3 and max(rows) < 0.5 * ROWS
     proba, predicted = model.predict_proba(dX), model.predict(dX)
