@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import atexit
 import logging
 import tempfile
@@ -20,6 +21,8 @@ from dtrain.cluster.launch import Launcher
 from dtrain.cluster.logs import muted
 from dtrain.limits import Limits
 
+_BEAT_SECONDS = 5  # for a last heartbeat, which is answered at once unless the scheduler has gone
+
 # The first cluster imports and registers parts of Dask, and another that starts meanwhile can find them half done.
 _starting = threading.Lock()
 
@@ -36,7 +39,21 @@ class _Scheduler(_NoPages, Scheduler):  # type: ignore[misc]
 
 
 class _Worker(_NoPages, Worker):  # type: ignore[misc]
-    pass
+    """Closes only between heartbeats. Dask would cut one short, and log that as an error."""
+
+    _is_closing = False
+    _beat: asyncio.Task[None] | None = None
+
+    async def heartbeat(self) -> None:
+        if not self._is_closing and (self._beat is None or self._beat.done()):
+            self._beat = asyncio.create_task(super().heartbeat())
+            await self._beat
+
+    async def close(self, *args: Any, **kwargs: Any) -> Any:
+        self._is_closing = True
+        if self._beat is not None and self._beat is not asyncio.current_task():  # a heartbeat may close the worker
+            await asyncio.wait([self._beat], timeout=_BEAT_SECONDS)
+        return await super().close(*args, **kwargs)
 
 
 def start(stack: ExitStack, workers: int | None, on_gpu: bool) -> Client:
