@@ -14,7 +14,7 @@ from dask.sizeof import sizeof
 from dask.task_spec import Alias, DataNode, Task, TaskRef
 from distributed.comm import get_address_host
 
-from dtrain.core.wire import pack
+from dtrain.core.wire import pack, unpack
 from dtrain.errors import DtrainError, InputError
 from dtrain.job import presence
 from dtrain.job.driver import Driver
@@ -22,7 +22,7 @@ from dtrain.job.link import Link
 from dtrain.read.collections import FEATURES, Partitions
 from dtrain.read.encode import Stream
 from dtrain.read.source import OnWorkers
-from dtrain.worker import dask_tasks, partitions
+from dtrain.worker import dask_tasks, datasets, partitions
 from dtrain.worker.session import Session
 
 T = TypeVar("T")
@@ -113,6 +113,8 @@ class Tasks:
             with driver.waiting_for("the Dask tasks that make its input, which are blocked"):
                 result = await _outcome(driver, fetches[-1], "Computing the input on the workers")
             fetches.pop()
+            if isinstance(result, partitions.OnDisk):
+                result = unpack(await driver.links[result.worker].request(datasets.read, None, result.slot, range(1)))
             yield number, result
             driver.advance((number + 1) / len(futures), "")
 

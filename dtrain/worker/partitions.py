@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import pyarrow as pa
 from dask.utils import format_bytes
 
 from dtrain.core.batch import Array, Batch, concat, rebatch
@@ -16,7 +17,7 @@ from dtrain.core.output import Output, ScoreTable
 from dtrain.core.profile import Profile
 from dtrain.core.schema import Schema, positions
 from dtrain.core.slots import Slot, cut, packed, slices
-from dtrain.core.wire import Blob, pack_call, unpack
+from dtrain.core.wire import Blob, pack, pack_call, unpack
 from dtrain.read.encode import Encoder, Stream
 from dtrain.read.files import Files, FileSource
 from dtrain.read.paths import File
@@ -26,6 +27,7 @@ from dtrain.worker import datasets
 from dtrain.worker.session import Session
 
 _MOST_HELD_BYTES = 32 << 20
+_MOST_RESULT_BYTES = 64 << 10
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,14 @@ class Staged:
     worker: str  # the address of the one that has the rows
     slots: list[Slot]  # counting rows from the partition's first
     profile: Profile
+
+
+@dataclass(frozen=True)
+class OnDisk:
+    """Stands for a task's large result, which lies packed in a shard as if it were a batch of one row."""
+
+    worker: str  # the address of the one that has the shard
+    slot: Slot
 
 
 def tables(roles: Sequence[str], named: Mapping[str, str], number: int, features: Any, *columns: Any) -> Stream:
@@ -53,13 +63,18 @@ def one_file(options: Files, roles: Mapping[str, Any], pair: Blob) -> Stream:
 
 def stage(
     open_source: Callable[..., Stream], schema: Schema | None, shard: str, worker: str, session: Session, *parts: Any
-) -> Staged:
+) -> Staged | OnDisk:
     """Append a partition to this worker's shard, from which `assemble` later takes its rows."""
     encoder = Encoder(schema)
     slots = []
     for items in cut(open_source(*parts).pieces(encoder), by_group=False):
         slots += session.from_task(datasets.append(session, shard, items))
-    return Staged(worker, slots, encoder.profile)
+    _return_memory()
+    # A profile has the values of each text column, and Dask would keep every partition's in memory at once.
+    if len(blob := pack(staged := Staged(worker, slots, encoder.profile))) <= _MOST_RESULT_BYTES:
+        return staged
+    (slot,) = session.from_task(datasets.append(session, shard, [(Slot("", 0, len(blob), 1, 0, None, 0), blob)]))
+    return OnDisk(worker, slot)
 
 
 async def assemble(
@@ -95,6 +110,8 @@ async def assemble(
         await asyncio.to_thread(take, blob, merges := held_bytes > _MOST_HELD_BYTES)
         held_bytes *= not merges
     batches = await asyncio.to_thread(lambda: packed(concat(parts), span.start, by_group=by_group))
+    parts.clear()
+    await asyncio.to_thread(_return_memory)
     return await datasets.append(session, shard, batches)
 
 
@@ -115,6 +132,7 @@ def score(
             (scores,) = unpack(session.from_task(session.run(pack_call("dtrain.rank.score:score", part, [output]), [])))
             table.add(scores.values)
             unseen += scores.unseen
+    _return_memory()
     if (notes := encoder.profile.reading_notes()) or unseen:
         session.findings.append((unseen, notes))
     index = next((gpu.on_host(part.index) for part in parts[1:2] if hasattr(part, "iloc")), None)
@@ -124,3 +142,8 @@ def score(
 async def make_room(session: Session, size_bytes: int) -> None:
     """Fail the job unless the worker can take this much data from the client."""
     session.check_room(size_bytes, f"{format_bytes(size_bytes)} from the client")
+
+
+def _return_memory() -> None:
+    """Empty Arrow's pool. It would keep hundreds of MiB after long text, and that is taken from the rank's budget."""
+    pa.default_memory_pool().release_unused()
