@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 import socket
 import threading
-import time
 from contextlib import ExitStack, suppress
 
 from distributed import Client, Security
@@ -14,8 +14,10 @@ from distributed.comm import get_address_host_port
 from dtrain.cluster import credentials
 from dtrain.cluster.logs import muted
 from dtrain.errors import ClusterUnavailable, InputError
+from dtrain.job import threads
+from dtrain.net import dial, line
 
-_KNOCK_SECONDS, _CONNECT_SECONDS = 2.0, 10.0
+_GREET_SECONDS, _KNOCK_SECONDS, _CONNECT_SECONDS = 2.0, 3.0, 10.0
 
 
 def remote(
@@ -41,7 +43,7 @@ def remote(
         )
     try:
         if not address.startswith("inproc://"):
-            knock(address, _KNOCK_SECONDS)
+            _check_answers(address, security or Security())
         timeout = min(stall_timeout, _CONNECT_SECONDS)
         client = Client(address, timeout=timeout, security=security, set_as_default=False, direct_to_workers=True)
     except (OSError, RuntimeError, TypeError) as error:
@@ -52,20 +54,31 @@ def remote(
     return client
 
 
-def knock(address: str, seconds: float) -> None:
-    """Raise unless `address` accepts a connection within `seconds`. Dask would retry for its whole time-out."""
+def _check_answers(address: str, security: Security) -> None:
+    """Raise soon if nothing listens at `address`. Dask's client would retry for its whole time-out."""
+    _host_and_port(address)
+
+    async def greet() -> None:
+        greeting = dial.dial(address, security.get_connection_args("client"), _GREET_SECONDS)
+        line.hang_up(await asyncio.wait_for(greeting, _GREET_SECONDS))
+
     try:
-        host_and_port = get_address_host_port(address)
+        threads.start(greet()).result()
+    except OSError:  # a scheduler that is only slow, or that refuses these credentials, is left to Dask's client
+        knock(address)
+
+
+def knock(address: str) -> None:
+    """Raise unless `address` accepts a connection. A scheduler with TLS logs this as a failed handshake."""
+    socket.create_connection(_host_and_port(address), _KNOCK_SECONDS).close()
+
+
+def _host_and_port(address: str) -> tuple[str, int]:
+    try:
+        host, port = get_address_host_port(address)
     except ValueError:
         raise InputError(f"{address!r} isn't a scheduler's address, such as tcp://host:8786.") from None
-    deadline = time.monotonic() + seconds
-    while True:
-        try:
-            return socket.create_connection(host_and_port, _CONNECT_SECONDS / 2).close()
-        except ConnectionRefusedError:
-            if time.monotonic() > deadline:
-                raise
-            time.sleep(0.1)
+    return host, port
 
 
 def close_with(stack: ExitStack, client: Client) -> None:

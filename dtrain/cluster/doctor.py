@@ -22,6 +22,7 @@ from dtrain.limits import UNLIMITED_BYTES, Limits
 from dtrain.net.messages import WorkerInfo
 from dtrain.policy.estimate import RANK_BYTES
 from dtrain.policy.watchdog import scheduler_budget
+from dtrain.report.recorder import Silent
 from dtrain.system import gpu
 from dtrain.version import versions
 from dtrain.worker import checkup
@@ -42,11 +43,12 @@ class Finding:
 
 def examine(cluster: Cluster) -> list[Finding]:
     cluster = replace(cluster, limits=_LIMITS)
-    scheduler = drive(cluster, Driver.scheduler)
+    scheduler = drive(cluster, Driver.scheduler, display=Silent())
     if not scheduler.workers:
         return [Finding("workers", "problem", "The cluster has no workers. Add some with: dtrain cluster join")]
     findings: list[Finding] = []
     workers: dict[str, tuple[WorkerInfo, Host]] = {}
+    relayed: set[str] = set()
 
     def visit(address: str) -> None:
         """Ask one worker in a job of its own, so that one worker's fault hides no other's."""
@@ -54,16 +56,17 @@ def examine(cluster: Cluster) -> list[Finding]:
 
         async def ask(driver: Driver) -> tuple[WorkerInfo, Host]:
             (link,) = await admit.join(driver, {address: name})
+            relayed.update([address] * link.is_relayed)
             return link.info, await link.request(checkup.describe)
 
         try:
-            workers[address] = drive(cluster, ask)
+            workers[address] = drive(cluster, ask, display=Silent())
         except DtrainError as error:
             text = str(error)
             if not isinstance(error, ClusterUnavailable):
                 text = (
-                    f"Worker {name} doesn't answer at {address}. Data goes straight to it, "
-                    "so open that port to this machine, or restart the worker if it is frozen."
+                    f"Worker {name} doesn't answer at {address}, either directly or through the scheduler. "
+                    "Restart it if it is frozen, or open that port."
                 )
             findings.append(Finding("workers", "problem", text.replace("\n", " ")))
 
@@ -81,8 +84,9 @@ def examine(cluster: Cluster) -> list[Finding]:
     ]
     releases = ", ".join(f"{name} {version}" for name, version in versions().items())
     gpus = len({info.gpu.uuid for info, _ in found if info.gpu})
+    way = f"this machine, {len(relayed)} of them only through the scheduler" if relayed else "this machine directly"
     fine = {
-        "workers": f"All {len(found)} answer this machine directly, and have {releases}.",
+        "workers": f"All {len(found)} answer {way}, and have {releases}.",
         "network": "Their ranks can reach each other.",
         "memory": f"Their limits add up to {format_bytes(sum(info.budget_bytes for info, _ in found))}.",
         "scratch": "It is on local disks, with room to spare.",
@@ -145,7 +149,9 @@ def _check_network(cluster: Cluster, found: list[WorkerInfo]) -> Iterator[Findin
     if any(info.rank_ports for info in found) and not hasattr(xgboost.collective.Config, "worker_port"):
         yield Finding("network", "warning", "This XGBoost's ranks ignore --ports and use any. Upgrade it.")
     if len(found) > 1:
-        yield from drive(cluster, partial(_dial_each_other, workers={info.address: info.name for info in found}))
+        yield from drive(
+            cluster, partial(_dial_each_other, workers={info.address: info.name for info in found}), display=Silent()
+        )
 
 
 async def _dial_each_other(driver: Driver, workers: Mapping[str, str]) -> list[Finding]:

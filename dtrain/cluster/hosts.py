@@ -120,7 +120,7 @@ def _scheduler_answers(launcher: Launcher) -> bool:
     except ClusterUnavailable:
         raise InputError(f"{launcher.scheduler_file} isn't a scheduler file, and would be written over.") from None
     try:
-        connect.knock(address, 0)
+        connect.knock(address)
     except OSError:
         return False
     return True

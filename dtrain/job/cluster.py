@@ -15,6 +15,7 @@ from dtrain.errors import ClusterUnavailable, InputError
 from dtrain.job import threads
 from dtrain.limits import Limits
 from dtrain.net import client_side
+from dtrain.net.route import Route, route_of
 
 T = TypeVar("T")
 
@@ -37,6 +38,11 @@ class Cluster:
     def embedded(self) -> bool:
         """Whether the scheduler and workers are threads of this process."""
         return self.address.startswith("inproc://")
+
+    @property
+    def route(self) -> Route:
+        """The way to the workers, which all of the client's jobs share. It belongs to dtrain's loop."""
+        return route_of(self.client, self.address)
 
     def check_usable(self) -> None:
         """Raise if this thread could never get an answer from the Dask client."""

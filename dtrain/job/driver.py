@@ -34,12 +34,13 @@ from dtrain.job.presence import Presence
 from dtrain.net.client_side import connection_args
 from dtrain.net.messages import LEFT, TICK_SECONDS, Event, Sample, SchedulerSample, Terms
 from dtrain.net.monitor import Monitor
-from dtrain.policy import wording
+from dtrain.policy import reach, wording
 from dtrain.policy.progress import ProgressTracker
 from dtrain.policy.watchdog import Observation, judge, scheduler_budget
 from dtrain.policy.wording import Moment
 from dtrain.report.recorder import Display, Recorder
 from dtrain.system.activity import Clock, thread_cpu_seconds
+from dtrain.version import difference
 from dtrain.worker.session import Session
 
 T = TypeVar("T")
@@ -190,15 +191,27 @@ class Driver:
                 if keys and scheduler and not self.error:
                     self.recorder.report.residue += await self.monitor.still_known(keys)
         self._sample()
+        self._note_relay()
         if scheduler and scheduler_rss and not self.error:
             infos = [link.info for link in self.links.values() if link.is_open]
             for remark in wording.growth_notes(infos, scheduler_budget(scheduler, self.cluster.limits)):
                 self.note(remark)
 
+    def _note_relay(self) -> None:
+        """If the job is relayed, say so in its report. Only a client's first such job also shows the note."""
+        notes = self.recorder.report.notes
+        if self._kind and reach.RELAYED not in notes and any(link.is_relayed for link in self.links.values()):
+            (notes.append if self.cluster.route.is_announced else self.note)(reach.RELAYED)
+            self.cluster.route.is_announced = True
+
     # The scheduler's ledger
 
     async def _keep_ledger_informed(self) -> None:
         await self.scheduler()
+        if not self._kind:  # a question may need no worker, and would then never find out
+            for name, theirs in self.monitor.versions.items():
+                if (problem := difference(theirs)) is not None:
+                    self.note(f"Worker {name} {problem}, so this client can't run jobs there.")
         while self._kind:
             is_queued = self.moment.phase == "queue" or any(sample.queued for sample in self._samples())
             await self._tell("queued" if is_queued else "running")
@@ -239,6 +252,7 @@ class Driver:
             self.monitor.lost |= self.cluster.client.status != "running"
             if reason is not None and not self.monitor.lost:  # a client that closes cancels its own futures
                 self.end(wording.cancelled(reason, self.moment))
+            self._note_relay()
             self._sample()
             self._hear()
 
@@ -263,11 +277,13 @@ class Driver:
         self._progress.note_traffic(now, sum(link.channel.pieces_moved for link in self._serving if link.channel))
         if self._excuses or self.caller.runs_inner_job:
             self._progress.moved_at = now
+        # While the scheduler is silent, so are the workers that it relays, through no fault of theirs.
+        relay_is_up = now - monitor.heard_at < self.terms.stall_timeout / 2
         return Observation(
             now=now,
             elapsed_seconds=self.recorder.elapsed_seconds,
             moment=self.moment,
-            workers=[link.watched for link in self.links.values()],
+            workers=[link.watched for link in self.links.values() if relay_is_up or not link.is_relayed],
             scheduler=monitor.sample,
             scheduler_heard_at=monitor.heard_at,
             scheduler_lost=monitor.lost,
@@ -339,7 +355,7 @@ class Driver:
         """Begin a session on a worker. Its fate doesn't matter until it is passed to `depend_on`."""
         installed = self.monitor.sample is not None and address in self.monitor.sample.installed
         link = Link(name, address, self.clock, installed=installed)
-        self._serving[link] = self._start(link.serve(connection_args(self.cluster.client), self.terms, self._hear))
+        self._serving[link] = self._start(link.serve(self.cluster.route, self.terms, self._hear))
         return link
 
     def depend_on(self, links: Iterable[Link]) -> None:

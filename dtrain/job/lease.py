@@ -17,7 +17,6 @@ from contextlib import suppress
 from dtrain.job import threads
 from dtrain.job.cluster import Cluster
 from dtrain.job.link import Link
-from dtrain.net.client_side import connection_args
 from dtrain.net.messages import Failure, Terms
 from dtrain.policy import wording
 from dtrain.policy.wording import Moment
@@ -34,7 +33,7 @@ class _Keeper:
         self.link, self.leases = Link(name, address, Clock(), installed=True), set[str]()
         self._settled = asyncio.Event()  # it is connected, or never will be
         terms = Terms(uuid.uuid4().hex, cluster.limits.stall_timeout)
-        self._serving = asyncio.create_task(self.link.serve(connection_args(cluster.client), terms, self._hear))
+        self._serving = asyncio.create_task(self.link.serve(cluster.route, terms, self._hear))
         self._watching = asyncio.create_task(self._last_while_needed(cluster))
 
     def _hear(self, _: object) -> None:

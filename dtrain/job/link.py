@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import asdict
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -11,12 +11,15 @@ from distributed.comm import Comm
 
 from dtrain.core.wire import Blob, pack_call, unpack
 from dtrain.errors import ClusterUnavailable
-from dtrain.net import dial
+from dtrain.net import dial, line
 from dtrain.net.channel import Channel
-from dtrain.net.messages import Event, Failure, Sample, Terms, WorkerInfo
+from dtrain.net.messages import LEFT, Event, Failure, Sample, Terms, WorkerInfo
+from dtrain.net.route import Route
+from dtrain.net.tunnel import WorkerGone
+from dtrain.policy import reach
 from dtrain.policy.watchdog import Watched
 from dtrain.system.activity import Clock
-from dtrain.version import versions
+from dtrain.version import difference
 from dtrain.worker.install import install
 from dtrain.worker.session import Session
 
@@ -30,7 +33,7 @@ class Link:
         self._installed = installed
         self.name, self.address = name, address
         self.watched = Watched(name, address, clock.now())
-        self.is_dialled = False
+        self.is_dialled = self.is_relayed = False
         self.channel: Channel | None = None
         self._clock = clock
 
@@ -44,9 +47,7 @@ class Link:
         """Whether the worker has described itself to a job, and not failed since."""
         return self.watched.info is not None and self.watched.failure is None
 
-    async def serve(
-        self, connection_args: Mapping[str, Any], terms: Terms, hear: Callable[[Event | None], None]
-    ) -> None:
+    async def serve(self, route: Route, terms: Terms, hear: Callable[[Event | None], None]) -> None:
         """Keep the session until it is cancelled or lost. `hear` gets the rank's events, and None for other news."""
 
         def take(message: WorkerInfo | Sample | Event | Failure | None) -> None:
@@ -62,8 +63,8 @@ class Link:
 
         cause = "its connection closed"
         try:
-            comm = await dial.dial(self.address, connection_args, terms.stall_timeout)
-            self.is_dialled = True
+            comm = await route.dial(self.address, terms.stall_timeout)
+            self.is_dialled, self.is_relayed = True, route.relays(self.address)
             try:
                 await dial.enter(
                     comm, self.address, lambda: self._install(comm), installed=self._installed, terms=asdict(terms)
@@ -72,7 +73,9 @@ class Link:
                 hear(None)
                 await self.channel.run(take)
             finally:
-                dial.hang_up(comm)
+                line.hang_up(comm)
+        except WorkerGone:
+            self.fail(LEFT)
         except OSError as error:
             cause = cause if self.is_dialled else f"it can't be reached at {self.address} ({error})"
         self.fail(Failure("lost", cause))
@@ -104,13 +107,13 @@ class Link:
         return result
 
     async def _install(self, comm: Comm) -> None:
-        advice = "Install the same dtrain, XGBoost and Python as here on every worker, and restart them."
-        try:
-            theirs = await dial.run(comm, "run", install)
-        except RuntimeError as error:
-            raise ClusterUnavailable(f"Worker {self.name} can't load dtrain: {error}\n{advice}") from None
-        for package, mine in versions().items():
-            if theirs.get(package) != mine:
-                raise ClusterUnavailable(
-                    f"Worker {self.name} has {package} {theirs.get(package)}, but this client has {mine}.\n{advice}"
-                )
+        if (problem := await install_on(comm)) is not None:
+            raise ClusterUnavailable(f"Worker {self.name} {problem}.\n{reach.SAME_SOFTWARE}")
+
+
+async def install_on(comm: Comm) -> str | None:
+    """Start dtrain in a worker. If this client can't use the worker, return why, in words that follow its name."""
+    try:
+        return difference(await dial.run(comm, "run", install))
+    except RuntimeError as error:
+        return f"can't load dtrain: {error}"

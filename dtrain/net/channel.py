@@ -20,7 +20,7 @@ from distributed.comm import Comm
 from distributed.protocol import to_serialize
 
 from dtrain.core.wire import Blob
-from dtrain.net import dial
+from dtrain.net import line
 from dtrain.net.messages import Reply, Request
 from dtrain.system.activity import Clock
 
@@ -101,7 +101,7 @@ class Channel:
 
     def close(self) -> None:
         self.closed.set()
-        dial.hang_up(self._comm)
+        line.hang_up(self._comm)
 
     async def _write(self) -> None:
         with suppress(OSError):  # the reader meets it too

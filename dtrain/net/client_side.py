@@ -1,11 +1,13 @@
-"""What dtrain reads of a Dask client's own state."""
+"""What dtrain reads of a Dask client's own state, and the one thing that it may change there."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
+from weakref import WeakKeyDictionary, ref
 
 from distributed import Client, Future
 from distributed.client import FutureCancelledError
+from distributed.comm import Comm
 
 
 def connection_args(client: Client) -> Mapping[str, Any]:
@@ -23,3 +25,27 @@ def loop_thread(client: Client) -> threading.Thread | None:
 def cancellation(future: Future) -> FutureCancelledError | None:
     """Return the error of a future that has been cancelled. Dask's own way to get it would block."""
     return future._state.exception if future.cancelled() else None
+
+
+class Diversion:
+    """Once begun, has a client's pool of connections dial `address_for(peer)` in place of each peer.
+
+    A direct scatter or gather then works through a tunnel. Dask's own way, `direct=False`, would hold all that it moves
+    in the scheduler's memory at once.
+    """
+
+    def __init__(self, client: Client, address_for: Callable[[str], str]) -> None:
+        self._client, self._address_for, self._has_begun = ref(client), address_for, False
+
+    def begin(self) -> None:
+        if self._has_begun or (client := self._client()) is None:
+            return
+        self._has_begun, pool = True, client.rpc
+        connect, reuse, dialled = pool.connect, pool.reuse, WeakKeyDictionary[Comm, str]()
+
+        async def connect_diverted(addr: str, *args: Any, **kwargs: Any) -> Comm:
+            comm = await connect(address := self._address_for(addr), *args, **kwargs)
+            dialled[comm] = address
+            return comm
+
+        pool.connect, pool.reuse = connect_diverted, lambda addr, comm: reuse(dialled.pop(comm, addr), comm)

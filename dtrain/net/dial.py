@@ -8,36 +8,35 @@ people's tasks, and can't tell that its caller has died. `run_on_scheduler` woul
 from __future__ import annotations
 
 import asyncio
-import socket
 from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
 from typing import Any
 
 import cloudpickle
 from distributed.comm import Comm, connect
 
-from dtrain.version import versions
+from dtrain.net.line import GRACE_SECONDS, hang_up, tolerate_silence
+from dtrain.version import MUST_MATCH, versions
 
 READY = "ready"  # a handler's first word
-_GRACE_SECONDS = 5  # on top of the stall limit, so that it is the watchdog that judges a silent peer
 _ABANDON_SECONDS = 1.0  # for a connection that is no longer wanted to open, so that it can be closed
-_DASKS_TCP_SECONDS, _MOST_MILLISECONDS = 30, 2**31 - 1
 
 _installed_at: deque[str] = deque(maxlen=2000)
 
 
 def handler_name() -> str:
-    """Name the handler after this installation, so that only one of the same dtrain, XGBoost and Python answers."""
-    return "dtrain " + " ".join(versions().values())
+    """Name a worker's handler after what must match, so that no other installation's answers."""
+    return "dtrain " + " ".join(versions()[name] for name in MUST_MATCH)
+
+
+def discard(dialling: asyncio.Task[Comm]) -> None:
+    """Close the connection, if any, that a finished task has opened."""
+    if not dialling.cancelled() and dialling.exception() is None:
+        hang_up(dialling.result())
 
 
 async def dial(address: str, connection_args: Mapping[str, Any], stall_timeout: float) -> Comm:
-    def discard(done: asyncio.Task[Comm]) -> None:
-        if not done.cancelled() and done.exception() is None:
-            hang_up(done.result())
-
-    connecting = asyncio.create_task(connect(address, timeout=stall_timeout + _GRACE_SECONDS, **connection_args))
+    connecting = asyncio.create_task(connect(address, timeout=stall_timeout + GRACE_SECONDS, **connection_args))
     try:
         comm: Comm = await asyncio.shield(connecting)
     except asyncio.CancelledError:
@@ -50,15 +49,21 @@ async def dial(address: str, connection_args: Mapping[str, Any], stall_timeout: 
 
 
 async def enter(
-    comm: Comm, address: str, install: Callable[[], Awaitable[None]], *, installed: bool = False, **arguments: Any
+    comm: Comm,
+    address: str,
+    install: Callable[[], Awaitable[None]],
+    *,
+    installed: bool = False,
+    handler: str | None = None,
+    **arguments: Any,
 ) -> None:
-    """Hand a connection over to dtrain's handler, calling `install` first unless the handler is known to be there.
+    """Hand a connection over to a handler, by default a worker's. Calls `install` first unless it is known to be there.
 
     Dask logs a line for each installation, and a traceback for each call of a handler that isn't there.
     """
 
     async def answers() -> bool:
-        await comm.write({"op": handler_name(), **arguments})
+        await comm.write({"op": handler or handler_name(), **arguments})
         return bool(await comm.read() == READY)  # without such a handler, Dask answers None
 
     if (installed or address in _installed_at) and await answers():
@@ -69,29 +74,10 @@ async def enter(
     _installed_at.append(address)
 
 
-async def run(comm: Comm, op: str, function: Callable[..., Any], **keywords: Any) -> Any:
+async def run(comm: Comm, op: str, function: object, **keywords: Any) -> Any:
     """Call a function at the other end, as `Client.run` does. Raises `RuntimeError` with that end's words."""
     await comm.write({"op": op, "function": cloudpickle.dumps(function), "kwargs": cloudpickle.dumps(keywords)})
     answer = await comm.read()
     if answer["status"] != "OK":
         raise RuntimeError(answer["exception_text"])
     return answer["result"]
-
-
-def tolerate_silence(comm: Comm, stall_timeout: float) -> None:
-    """Keep the kernel from dropping a connection before the stall limit. Dask has it do so after 30 s."""
-    if (line := _socket(comm)) is not None and hasattr(socket, "TCP_USER_TIMEOUT"):
-        milliseconds = 1000 * max(stall_timeout + _GRACE_SECONDS, _DASKS_TCP_SECONDS)
-        line.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(min(milliseconds, _MOST_MILLISECONDS)))
-
-
-def hang_up(comm: Comm) -> None:
-    """Close a connection at once, even if a forked child has a copy of its descriptor."""
-    if (line := _socket(comm)) is not None:
-        with suppress(OSError):
-            socket.socket.shutdown(line, socket.SHUT_RDWR)  # beneath any TLS
-    comm.abort()
-
-
-def _socket(comm: Comm) -> socket.socket | None:
-    return getattr(getattr(comm, "stream", None), "socket", None)

@@ -1,39 +1,38 @@
 """dtrain's monitor in the scheduler: it sends samples, locks names, keeps the ledger, and says which tasks are known.
 
-It travels by value, so the scheduler needs no dtrain. It may import only what Dask itself needs, and modules that
-travel by value too.
+It travels there as source, so the scheduler needs no dtrain. `shipping` says what it may import. Each release has a
+monitor of its own, and they share only the ledger and the locks.
 """
 
 from __future__ import annotations
 
 import asyncio
 import json
-import sys
 import time
 from contextlib import ExitStack, suppress
 from typing import Any
 
-import cloudpickle
 import psutil
 from dask.utils import key_split
 
 from dtrain.net.ledger import NAME, Ledger
 from dtrain.net.prometheus import publish
-from dtrain.system import cgroup
+from dtrain.net.relay import relay
 from dtrain.system.cgroup import host_bytes
-
-cloudpickle.register_pickle_by_value(sys.modules[__name__])
-cloudpickle.register_pickle_by_value(cgroup)
 
 # Dask would open a span for each job's tasks, and keep it for ever. So they all share this one.
 SPAN = {"name": ("dtrain",), "ids": ("dtrain",)}
 METRIC = "dtrain"  # in a worker's heartbeat: the name of the handler that it has, if any
+VERSIONS_METRIC = "dtrain-versions"  # likewise: the JSON of its versions
 _FORGETTING_SECONDS = 1.0
 
 
-def install_monitor(dask_scheduler: Any, name: str, ready: str, tick_seconds: float) -> None:
-    """Add the handler that sends a driver samples of the scheduler, and answers its questions."""
-    locked: set[str] = set()
+def install_monitor(dask_scheduler: Any, names: dict[str, str], ready: str, tick_seconds: float) -> None:
+    """Add the handler that sends a driver samples and answers its questions, and the one that relays to a worker.
+
+    `names` has those two under "monitor" and "relay", and under "worker" the handler that this client's workers have.
+    """
+    locked: set[str] = dask_scheduler.extensions.setdefault("dtrain locks", set())
     if NAME not in dask_scheduler.extensions:
         new = dask_scheduler.extensions[NAME] = Ledger()
         new.teardown = publish(dask_scheduler.address, new.metrics)
@@ -41,7 +40,7 @@ def install_monitor(dask_scheduler: Any, name: str, ready: str, tick_seconds: fl
     job_ids: dict[ExitStack, str] = {}  # of each connection's own job
 
     def is_installed(worker: Any) -> bool:
-        return bool(worker.metrics.get(METRIC) == name)
+        return bool(worker.metrics.get(METRIC) == names["worker"])
 
     async def send_samples(comm: Any, connection: ExitStack) -> None:
         process, allowed, addresses = psutil.Process(), host_bytes(), None
@@ -57,6 +56,11 @@ def install_monitor(dask_scheduler: Any, name: str, ready: str, tick_seconds: fl
                 if addresses != (addresses := set(dask_scheduler.workers)):
                     fields["workers"] = {at: str(worker.name) for at, worker in dask_scheduler.workers.items()}
                     fields["installed"] = [at for at in addresses if is_installed(dask_scheduler.workers[at])]
+                    fields["versions"] = {
+                        worker.metrics[VERSIONS_METRIC]: str(worker.name)
+                        for worker in dask_scheduler.workers.values()
+                        if VERSIONS_METRIC in worker.metrics
+                    }
                 await comm.write(fields)
                 await asyncio.sleep(tick_seconds)
 
@@ -105,5 +109,9 @@ def install_monitor(dask_scheduler: Any, name: str, ready: str, tick_seconds: fl
                 question, *arguments = await comm.read()
                 await comm.write({"answer": await questions[question](connection, *arguments)})
 
-    dask_scheduler.handlers.setdefault(name, serve)  # Dask would keep each new one in a cache
-    dask_scheduler.set_metadata([name], True)
+    async def serve_relay(comm: Any, worker: str, stall_timeout: float) -> None:
+        await relay(dask_scheduler, comm, worker, stall_timeout)
+
+    dask_scheduler.handlers.setdefault(names["monitor"], serve)  # Dask would keep each new one in a cache
+    dask_scheduler.handlers.setdefault(names["relay"], serve_relay)
+    dask_scheduler.set_metadata([names["monitor"]], True)

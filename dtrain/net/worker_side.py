@@ -1,14 +1,16 @@
 """How dtrain lodges in a Dask worker, and what it reads of the worker's own state."""
 
+import json
 from collections.abc import Awaitable, Callable, Hashable, Mapping
 from typing import Any
 
 from distributed import Worker
 from distributed.comm import Comm
 
-from dtrain.net import dial
+from dtrain.net import dial, line
 from dtrain.net.messages import Terms
-from dtrain.net.scheduler_side import METRIC
+from dtrain.net.scheduler_side import METRIC, VERSIONS_METRIC
+from dtrain.version import versions
 
 _EXTENSION = "dtrain"
 
@@ -22,13 +24,14 @@ def install_handler(worker: Worker, resident: object, serve: Callable[[Comm, Ter
     """Have `serve` take each connection that asks for a session. Dask closes `resident` along with the worker."""
 
     async def handle(comm: Comm, terms: dict[str, Any]) -> None:
-        dial.tolerate_silence(comm, terms["stall_timeout"])
+        line.tolerate_silence(comm, terms["stall_timeout"])
         await comm.write(dial.READY)
         await serve(comm, Terms(**terms))
 
     worker.extensions[_EXTENSION] = resident
     worker.handlers[dial.handler_name()] = handle
     worker.metrics[METRIC] = lambda _: dial.handler_name()
+    worker.metrics[VERSIONS_METRIC] = lambda _: json.dumps(versions())
 
 
 def running_tasks(worker: Worker) -> frozenset[Hashable]:
