@@ -55,11 +55,11 @@ class Network:
         counters = json.loads(self.run(name, "ip -json -statistics link show eth0"))[0]["stats64"]
         return counters["rx"]["bytes"] + counters["tx"]["bytes"]
 
-    def block(self, name, peer):
-        """Drop, on arrival, what `peer` sends to this host."""
+    def block(self, name, peer, verdict="drop"):
+        """Drop, on arrival, what `peer` sends to this host, or give it another of nftables' verdicts."""
         self.run(name, "nft add table ip fault")
         self.run(name, "nft add chain ip fault in { type filter hook input priority 0 ; }")
-        self.run(name, f"nft add rule ip fault in ip saddr {ADDRESSES[peer]} drop")
+        self.run(name, f"nft add rule ip fault in ip saddr {ADDRESSES[peer]} {verdict}")
 
     def mend(self):
         for name in WORKERS:

@@ -3,13 +3,19 @@
 import json
 import re
 import shutil
+import signal
 import time
+from contextlib import suppress
+from pathlib import Path
 
+import psutil
 import pytest
 import xgboost
 from harness import eventually, table
 from hosts.network import ADDRESSES, WORKERS, Network
 
+from dtrain.cluster.launch import Launcher
+from dtrain.policy.reach import RELAYED
 from dtrain.soaking.iteration import higgs_shaped
 
 STALL, SLACK = 6, 2
@@ -51,7 +57,7 @@ def network(built):
     """Whatever a test did, a fit on all three workers works after it."""
     yield built
     built.mend()
-    report = json.loads(built.dtrain("client", *FIT, "small.parquet", "-p", "n_estimators=2"))
+    report = json.loads(built.dtrain("client", *FIT, "small.parquet", "-p", "n_estimators=2", "--workers", 3))
     assert len(report["workers"]) == 3
 
 
@@ -136,3 +142,93 @@ def test_fits_need_only_the_documented_ports(network):
     for _ in range(3):
         report = json.loads(network.dtrain("client", *FIT, "small.parquet", "-p", "n_estimators=2"))
         assert len(report["workers"]) == 3
+
+
+REFUSE = "meta l4proto tcp reject with tcp reset"
+
+
+def shut_out_client(network, verdict="drop"):
+    for name in WORKERS:
+        network.block(name, "client", verdict)
+
+
+def processes(network, host):
+    """All that `cluster up` or `join` started on a host, with their children."""
+    started = Launcher(network.folder / host / "scheduler.json").running.values()
+    return [each for process in started for each in [process, *process.children(recursive=True)]]
+
+
+@pytest.mark.parametrize("verdict", ["drop", REFUSE])
+def test_client_that_reaches_only_the_scheduler_gets_the_same_model(network, verdict):
+    fit = [*FIT, "small.parquet", "-p", "n_estimators=2", "-o"]
+    direct = json.loads(network.dtrain("client", *fit, "direct.json"))
+    shut_out_client(network, verdict)
+    relayed = json.loads(network.dtrain("client", *fit, "relayed.json"))
+    assert (RELAYED in direct["notes"], RELAYED in relayed["notes"], len(relayed["workers"])) == (False, True, 3)
+    boosters = [xgboost.Booster(model_file=network.folder / f"client/{way}.json") for way in ("direct", "relayed")]
+    assert boosters[0].get_dump() == boosters[1].get_dump()
+    assert "3 of them only through the scheduler" in network.dtrain("client", "doctor", "--json")
+
+
+RELAY_5M_ROWS = """
+import threading, time, numpy as np, dtrain
+X, delays, done = np.random.default_rng(0).random((5_000_000, 10), np.float32), [], threading.Event()
+def ask(client):
+    while not done.wait(0.02):
+        began = time.monotonic()
+        client.nthreads()
+        delays.append(time.monotonic() - began)
+connect = lambda: dtrain.Trainer(scheduler_file="scheduler.json")
+with connect() as trainer, connect() as other:
+    threading.Thread(target=ask, args=[other.client], daemon=True).start()
+    with trainer.place(X, X[:, 0]) as data:
+        model = trainer.fit(dtrain.DaskXGBRegressor(n_estimators=1, max_depth=2), data)
+        assert len(trainer.predict(model, data)) == len(X)
+    done.set()
+print(len(delays), max(delays))
+"""
+
+
+def test_scheduler_stays_small_and_answers_others_while_it_relays_5m_rows(network):
+    shut_out_client(network)
+    (scheduler,) = processes(network, "scheduler")
+    before, carried = scheduler.memory_info().rss, network.traffic_bytes("scheduler")
+    Path(f"/proc/{scheduler.pid}/clear_refs").write_text("5")  # which resets the peak
+    with network.python("client", "-c", RELAY_5M_ROWS) as process:
+        output, errors = process.communicate()
+    assert process.returncode == 0, errors
+    gain = (int(Path(f"/proc/{scheduler.pid}/status").read_text().split("VmHWM:")[1].split()[0]) << 10) - before
+    answers, slowest_seconds = map(float, output.split())
+    print(f"The scheduler gained {gain / 2**20:.1f} MiB, and gave {answers:.0f} answers within {slowest_seconds:.3f} s")
+    assert network.traffic_bytes("scheduler") - carried > 2 * 5_000_000 * 10 * 4
+    assert gain < 100 << 20 and answers and slowest_seconds < STALL
+
+
+@pytest.mark.parametrize(
+    ("host", "blow", "status", "words"),
+    [
+        ("two", None, "FitStalled", "frozen or cut off"),
+        ("scheduler", signal.SIGSTOP, "ClusterUnavailable", "scheduler"),
+        ("two", signal.SIGKILL, "WorkerLost", "was lost"),
+    ],
+)
+def test_faults_end_a_relayed_fit_as_they_end_a_direct_one(network, host, blow, status, words):
+    struck = []
+
+    def fault():
+        if blow is None:
+            return network.run("switch", f"ip link set {host}0 down")
+        # A worker is the child of its nanny, which starts another.
+        own = [x for x in processes(network, host) if host == "scheduler" or "--multiprocessing-fork" in x.cmdline()]
+        struck.append(own[0])
+        return own[0].send_signal(blow)
+
+    shut_out_client(network)
+    try:
+        report, seconds = failed_fit(network, fault)
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            for process in struck:
+                process.resume()
+    assert report["status"] == status and words in report["message"], report["message"]
+    assert RELAYED in report["notes"] and seconds < STALL + SLACK
