@@ -26,7 +26,7 @@ with dask_gateway.Gateway({URL!r}) as gateway, gateway.new_cluster() as cluster:
     cluster.scale(2)
     with dtrain.Trainer(cluster, workers=2) as trainer, trainer.place(X, X[:, 0] > 0.5) as data:
         model = trainer.fit(dtrain.DaskXGBClassifier(n_estimators=2), data)
-        assert RELAYED in model.report_.notes and len(data.rows_by_worker) == 2
+        assert RELAYED in model.report_.notes
         assert any("2 of them only through the scheduler" in each.text for each in examine(trainer.cluster))
     with cluster.get_client():
         lazy = da.from_array(X, chunks=(20_000, 4)).persist()

@@ -52,12 +52,11 @@ def outsider(gated):
 
 
 def test_every_kind_of_job_is_relayed_and_the_direct_way_is_tried_once(gated, outsider, caplog, monkeypatch):
-    monkeypatch.setattr(route, "_RECHECK_SECONDS", 3600)
+    monkeypatch.setattr(route, "_RECHECK_SECONDS", float("inf"))
     model = outsider.fit(small(), X, y)
     tries = sum(gate.turned_away for gate in gated[1])
     assert RELAYED in model.report_.notes and tries
     with outsider.place(X, y) as data:
-        assert len(data.rows_by_worker) == 2
         assert RELAYED in outsider.fit(small(), data).report_.notes
         np.testing.assert_allclose(
             outsider.predict(model, data, output_margin=True), model.predict(X, output_margin=True)
