@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 from distributed import Client
-from harness import cli, eventually, table
+from harness import HOG, cli, eventually, table
 
 import dtrain
 from dtrain import DaskXGBClassifier
@@ -43,7 +43,7 @@ def test_up_join_fit_status_doctor_down(launcher, tmp_path):
     run("cluster", "up")
     assert "is running" in run("cluster", "up", code=2)
     run("cluster", "join", "--scratch", tmp_path / "scratch")
-    fit = ["fit", "data.parquet", "--label", "y", "-p", "n_estimators=2", "--json", "-q"]
+    fit = ["fit", "data.parquet", "--label", "y", "-p", "n_estimators=2", "--ranks", 2, "--json", "-q"]
     report = json.loads(run(*fit, "--scheduler-file", "scheduler.json"))
     assert [worker["budget_bytes"] for worker in report["workers"]] == [2 << 30] * 2
     shown = run("cluster", "status")
@@ -105,14 +105,14 @@ def test_folder_of_another_user_is_refused(launcher, monkeypatch):
 
 def test_status_shows_running_and_queued_fits_and_datasets(rig, trainer):
     data, seen = trainer.place(X, y, name="shown"), []
-    second = threading.Thread(target=trainer.fit, args=(DaskXGBClassifier(n_estimators=1), data))
+    second = threading.Thread(target=trainer.fit, args=(DaskXGBClassifier(n_estimators=1, **HOG), data))
 
     def look(done):
         second.start()
         seen.append(eventually(lambda: len((found := status(trainer.cluster)).calls) == 2 and found))
         return True
 
-    trainer.fit(DaskXGBClassifier(), data, on_round=look)
+    trainer.fit(DaskXGBClassifier(**HOG), data, on_round=look)
     second.join()
     trainer.drop_dataset("shown")
     assert [call.state for call in seen[0].calls] == ["running", "queued"]
@@ -146,6 +146,6 @@ def test_scheduler_behind_a_proxy(rig):
     with subprocess.Popen([sys.executable, program, port], stdout=subprocess.PIPE, text=True) as proxy:
         try:
             with Client(f"tcp://127.0.0.1:{proxy.stdout.readline().strip()}"):
-                assert len(DaskXGBClassifier(n_estimators=2).fit(X, y).report_.workers) == 3
+                assert len(DaskXGBClassifier(n_estimators=2).fit(X, y, ranks=3).report_.workers) == 3
         finally:
             proxy.kill()

@@ -19,7 +19,8 @@ from dtrain.policy.reach import RELAYED
 from dtrain.soaking.iteration import higgs_shaped
 
 STALL, SLACK = 6, 2
-FIT = ["fit", "--label", "y", "--scheduler-file", "scheduler.json", "--json", "--stall-timeout", STALL]
+SIZED_FIT = ["fit", "--label", "y", "--scheduler-file", "scheduler.json", "--json", "--stall-timeout", STALL]
+FIT = [*SIZED_FIT, "--ranks", 3]  # the hosts share this machine, so their workers would merge
 pytestmark = pytest.mark.timeout(300)
 
 
@@ -61,6 +62,10 @@ def network(built):
     assert len(report["workers"]) == 3
 
 
+def trees(network, model_file):
+    return xgboost.Booster(model_file=network.folder / "client" / model_file).get_dump()
+
+
 def failed_fit(network, fault):
     """The report of a fit that `fault` strikes while it boosts, and the seconds from then to the verdict."""
     (checkpoint := network.folder / "client/checkpoint").unlink(missing_ok=True)
@@ -81,6 +86,13 @@ def test_scheduler_carries_under_a_hundredth_of_the_data(network):
     carried = {name: network.traffic_bytes(name) - before[name] for name in ADDRESSES}
     print(carried)
     assert carried["client"] > 2 * X.size * 4 and carried["scheduler"] < 0.01 * X.size * 4
+
+
+def test_workers_on_the_same_cores_merge_to_one_rank_with_the_same_model(network):
+    fit = ["small.parquet", "-p", "n_estimators=20", "-o"]
+    network.dtrain("client", *FIT, *fit, "spread.json")
+    assert len(json.loads(network.dtrain("client", *SIZED_FIT, *fit, "merged.json"))["workers"]) == 1
+    assert trees(network, "merged.json") == trees(network, "spread.json")
 
 
 def test_host_cut_off(network):
@@ -122,7 +134,7 @@ class Raise(xgboost.callback.TrainingCallback):
         if now and xgboost.collective.get_rank() == 1:
             raise ArithmeticError("planted")
 with dtrain.Trainer(scheduler_file="scheduler.json") as trainer:
-    trainer.fit(dtrain.DaskXGBClassifier(callbacks=[Raise()]), "small.parquet", "y")
+    trainer.fit(dtrain.DaskXGBClassifier(callbacks=[Raise()]), "small.parquet", "y", ranks=3)
 """
 
 
@@ -165,8 +177,7 @@ def test_client_that_reaches_only_the_scheduler_gets_the_same_model(network, ver
     shut_out_client(network, verdict)
     relayed = json.loads(network.dtrain("client", *fit, "relayed.json"))
     assert (RELAYED in direct["notes"], RELAYED in relayed["notes"], len(relayed["workers"])) == (False, True, 3)
-    boosters = [xgboost.Booster(model_file=network.folder / f"client/{way}.json") for way in ("direct", "relayed")]
-    assert boosters[0].get_dump() == boosters[1].get_dump()
+    assert trees(network, "direct.json") == trees(network, "relayed.json")
     assert "3 of them only through the scheduler" in network.dtrain("client", "doctor", "--json")
 
 
@@ -182,7 +193,7 @@ connect = lambda: dtrain.Trainer(scheduler_file="scheduler.json")
 with connect() as trainer, connect() as other:
     threading.Thread(target=ask, args=[other.client], daemon=True).start()
     with trainer.place(X, X[:, 0]) as data:
-        model = trainer.fit(dtrain.DaskXGBRegressor(n_estimators=1, max_depth=2), data)
+        model = trainer.fit(dtrain.DaskXGBRegressor(n_estimators=1, max_depth=2), data, ranks=3)
         assert len(trainer.predict(model, data)) == len(X)
     done.set()
 print(len(delays), max(delays))
