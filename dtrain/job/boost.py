@@ -40,6 +40,7 @@ class Follower:
     verbose: bool | int = False  # log every so many rounds
     checkpoint_path: str | os.PathLike[str] | None = None
     job_name: str | None = None  # what others see in the list of jobs
+    on_checkpoint: Callable[[Checkpoint], None] | None = None
 
 
 class Boosting:
@@ -88,9 +89,11 @@ class Boosting:
 
     def _save(self) -> None:
         """Write the latest checkpoint, in the caller's thread. A slow disk passes over those in between."""
-        if (path := self._follower.checkpoint_path) is not None and (latest := self.checkpoint) is not self._saved:
-            assert latest is not None
-            latest.save(path)
+        if (latest := self.checkpoint) is not None and latest is not self._saved:
+            if self._follower.checkpoint_path is not None:
+                latest.save(self._follower.checkpoint_path)
+            if self._follower.on_checkpoint is not None:
+                self._follower.on_checkpoint(latest)
             self._saved = latest
 
     def _round(self, driver: Driver, leader: Link, done: Round) -> None:

@@ -51,18 +51,9 @@ def fit(
     recorder: Recorder | None = None,
 ) -> Fitted:
     """Train a model. An evaluation set that is `data` itself isn't placed again. Any error carries the checkpoint."""
-    if cluster.on_gpu:
-        spec = replace(spec, params={"device": "cuda", **spec.params})
     follower, recorder, job = follower or Follower(), recorder or Recorder(), None
     try:
-        recorder.report.name = "" if follower.job_name is None else checked_name(follower.job_name)
-        if spec.early_stopping_rounds and not (evals or spec.held_out):
-            raise InputError("Early stopping needs an eval_set (--valid or --valid-fraction).")
-        if follower.checkpoint_path is not None:
-            check_writable(follower.checkpoint_path)
-        checkpoint = resume if resume is None or isinstance(resume, Checkpoint) else Checkpoint.load(resume)
-        recorder.report.params = _all_params(spec)
-        job = _Fit(spec, data, evals, Boosting(follower, checkpoint))
+        job = prepare(cluster, spec, data, evals, follower, resume, recorder)
         progress, schema = drive(cluster, job.attempt, "fit", follower.display, recorder, job.recover)
         assert progress is not None
         model = Model.trained(progress.load_booster(), schema)
@@ -74,6 +65,28 @@ def fit(
         vars(error)["checkpoint"] = job and job.boosting.checkpoint
         raise
     return Fitted(model, progress.history, recorder.finish(None))
+
+
+def prepare(
+    cluster: Cluster,
+    spec: FitSpec,
+    data: Data,
+    evals: Sequence[Data],
+    follower: Follower,
+    resume: Checkpoint | str | os.PathLike[str] | None,
+    recorder: Recorder,
+) -> _Fit:
+    """Check all that can be checked without the cluster, and return the fit's steps."""
+    if cluster.on_gpu:
+        spec = replace(spec, params={"device": "cuda", **spec.params})
+    recorder.report.name = "" if follower.job_name is None else checked_name(follower.job_name)
+    if spec.early_stopping_rounds and not (evals or spec.held_out):
+        raise InputError("Early stopping needs an eval_set (--valid or --valid-fraction).")
+    if follower.checkpoint_path is not None:
+        check_writable(follower.checkpoint_path)
+    checkpoint = resume if resume is None or isinstance(resume, Checkpoint) else Checkpoint.load(resume)
+    recorder.report.params = _all_params(spec)
+    return _Fit(spec, data, evals, Boosting(follower, checkpoint))
 
 
 class _Fit:
@@ -93,7 +106,8 @@ class _Fit:
         driver.note(f"{cause} Going on from round {rounds}.")
         return True
 
-    async def attempt(self, driver: Driver) -> tuple[Progress | None, Schema]:
+    async def place_inputs(self, driver: Driver) -> tuple[FitSpec, Schema, Placement, list[Subset]]:
+        """Place and check the training rows and the evaluation sets. A detached fit's submitter goes only this far."""
         await driver.enter("queue")
         train = await self._place(driver, self._data, None, self._spec.base.schema if self._spec.base else None)
         self._spec.check_roles(list(train.profile.roles), "the training data")
@@ -109,6 +123,10 @@ class _Fit:
                 driver.note(remark)
             evals.append(Subset(placement))
         admit.keep_only(driver, {address for rows in [Subset(train), *evals] for address in rows.placement.names})
+        return spec, schema, train, evals
+
+    async def attempt(self, driver: Driver) -> tuple[Progress | None, Schema]:
+        spec, schema, train, evals = await self.place_inputs(driver)
         training_fold, held_folds = spec.folds(train.profile, schema)
         matrices = await build(
             driver, spec, schema, Subset(train, training_fold), evals + [Subset(train, f) for f in held_folds]

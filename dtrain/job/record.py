@@ -47,6 +47,8 @@ def record(report: FitFacts, kind: str, status: str, message: str, moment: Momen
         workers=workers,
         params={_cut(name, _VALUE_LETTERS): _short(value) for name, value in [*report.params.items()][:_MOST_PARAMS]},
         message=_cut(without_secrets(message), _TEXT_LETTERS),
+        detached=report.detached,
+        driven_at=report.driven_at,
     )
 
 

@@ -99,6 +99,8 @@ class FitFacts(Facts):
     recoveries: list[Recovery] = field(default_factory=list)
     residue: list[str] = field(default_factory=list)  # keys that the cluster still held at the end
     notes: list[str] = field(default_factory=list)
+    detached: bool = False  # the fit goes on without the process that submitted it
+    driven_at: str = ""  # the address of the worker that has taken a detached fit over
 
     @property
     def final_round(self) -> Round | None:
@@ -224,6 +226,8 @@ class JobInfo:
     params: dict[str, Any]
     message: str  # the error's text
     seconds: float = 0
+    detached: bool = False  # the fit goes on without the process that submitted it
+    driven_at: str = ""  # the address of the worker that has taken a detached fit over
 
     @classmethod
     def from_json(cls, text: str) -> JobInfo:

@@ -152,6 +152,7 @@ def job_facts(job: JobInfo) -> dict[str, str]:
         "Rows": "" if job.rows is None else f"{job.rows:,}",
         "Round": "" if job.rounds is None else f"{job.round or 0:,}/{job.rounds:,}",
         "Workers": str(job.workers),
+        "Detached": job.driven_at and f"driven by the worker at {job.driven_at}",
         "Data": job.data,
         "Parameters": ", ".join(f"{name}={value}" for name, value in job.params.items()),
         "Error": job.message,
