@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from dtrain.core.checkpoint import Checkpoint
     from dtrain.estimators import DaskXGBClassifier, DaskXGBRanker, DaskXGBRegressor
     from dtrain.job.dataset import Dataset
-    from dtrain.job.jobs import Job
+    from dtrain.job_handle import Job
     from dtrain.limits import Limits
     from dtrain.read.files import Files
     from dtrain.report.facts import Round
@@ -38,7 +38,7 @@ _HOMES = {
     "Dataset": "job.dataset",
     "Files": "read.files",
     "FitReport": "report.records",
-    "Job": "job.jobs",
+    "Job": "job_handle",
     "Limits": "limits",
     "Round": "report.facts",
     "Trainer": "trainer",

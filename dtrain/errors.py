@@ -59,7 +59,7 @@ class LeakDetected(DtrainError):
 
 
 class Cancelled(DtrainError):
-    """Someone else cancelled the job's Dask tasks."""
+    """Someone cancelled the job, or its Dask tasks."""
 
     exit_code = 8
 

@@ -12,6 +12,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import distributed
@@ -26,16 +27,18 @@ from dtrain.core.model import Model
 from dtrain.core.output import Output
 from dtrain.core.schema import Task
 from dtrain.core.spec import FitSpec
+from dtrain.core.wire import Blob, unpack
 from dtrain.errors import InputError
 from dtrain.job.boost import Follower
 from dtrain.job.cluster import Cluster
 from dtrain.job.dataset import Dataset
-from dtrain.job.fit import Data, fit
+from dtrain.job.fit import Data, Fitted, fit
 from dtrain.job.predict import predict
 from dtrain.job.truth import predict_with_truth
 from dtrain.limits import Limits
 from dtrain.read.source import open_source, roles_of
 from dtrain.report.facts import Round
+from dtrain.report.recorder import logger
 from dtrain.report.records import FitReport
 from dtrain.system import gpu
 
@@ -45,6 +48,9 @@ if TYPE_CHECKING:
     _Base = xgboost.dask.DaskScikitLearnBase
 else:
     _Base = object
+
+_ROLE_ARGUMENTS = itemgetter("y", "sample_weight", "base_margin", "qid", "label_lower_bound", "label_upper_bound")
+_EVALUATION_ARGUMENTS = itemgetter("eval_set", "sample_weight_eval_set", "base_margin_eval_set", "eval_qid")
 
 
 class Estimator(_Base):
@@ -92,29 +98,40 @@ class Estimator(_Base):
         xgb_model: a model, booster or file to add trees to.
         on_round: called in this thread after each round. It returns true to stop.
         retries: how many lost or frozen workers to recover from.
-        ranks: the most workers to train on.
+        ranks: train on this many workers, each with its own rank, instead of letting dtrain choose.
         name: what the job is called in `dtrain jobs`.
         checkpoint: a path at which to keep a recent checkpoint.
         resume: a checkpoint, or its path, to go on from.
         """
-        if group is not None or eval_group is not None:
-            raise InputError("Give each row's query in `qid` instead of `group`, as with xgboost.dask.")
-        spec = replace(self.compile(xgb_model, feature_weights), retries=retries, ranks=ranks)
-        roles = roles_of(y, sample_weight, base_margin, qid, label_lower_bound, label_upper_bound)
-        evals = _evaluation_sets(eval_set, sample_weight_eval_set, base_margin_eval_set, eval_qid)
+        spec, open_inputs = self.compile_fit(dict(locals()))
 
         def work(cluster: Cluster) -> Estimator:
+            follower = Follower(on_round=on_round, verbose=verbose or False, checkpoint_path=checkpoint, job_name=name)
+            return self._take_fitted(fit(cluster, spec, *open_inputs(), follower, resume))
+
+        return self._on_cluster(work, needed=True)  # type: ignore[no-any-return]
+
+    def compile_fit(self, given: Mapping[str, Any]) -> tuple[FitSpec, Callable[[], tuple[Data, list[Data]]]]:
+        """Check `fit`'s arguments. Returns what to train, and a function that opens the data and evaluation sets."""
+        if given["group"] is not None or given["eval_group"] is not None:
+            raise InputError("Give each row's query in `qid` instead of `group`, as with xgboost.dask.")
+        spec = self.compile(given["xgb_model"], given["feature_weights"])
+        spec, X = replace(spec, retries=given["retries"], ranks=given["ranks"]), given["X"]
+        roles = roles_of(*_ROLE_ARGUMENTS(given))
+        evals = _evaluation_sets(*_EVALUATION_ARGUMENTS(given))
+
+        def open_inputs() -> tuple[Data, list[Data]]:
             data, opened = open_data(spec, X, roles, "X"), []
             for number, (features, own) in enumerate(evals):
                 is_same = features is X and own.keys() == roles.keys() and all(own[r] is roles[r] for r in roles)
                 opened.append(data if is_same else open_data(spec, features, own, f"eval_set[{number}]"))
-            follower = Follower(on_round=on_round, verbose=verbose or False, checkpoint_path=checkpoint, job_name=name)
-            fitted = fit(cluster, spec, data, opened, follower, resume)
-            self._take(fitted.model)
-            self.evals_result_, self.report_ = fitted.history, fitted.report
-            return self
+            return data, opened
 
-        return self._on_cluster(work, needed=True)  # type: ignore[no-any-return]
+        return spec, open_inputs
+
+    def recipe(self) -> tuple[type[Estimator], dict[str, Any]]:
+        """Return the class and parameters from which `from_recipe` makes this estimator again in another process."""
+        return type(self), self.get_params()
 
     def compile(self, xgb_model: Any = None, feature_weights: Any = None) -> FitSpec:
         """Check the estimator's parameters, and return them as what a job trains."""
@@ -174,6 +191,11 @@ class Estimator(_Base):
         if model.schema.classes:
             self.n_classes_ = len(model.schema.classes)
 
+    def _take_fitted(self, fitted: Fitted) -> Self:
+        self._take(fitted.model)
+        self.evals_result_, self.report_ = fitted.history, fitted.report
+        return self
+
     def save_model(self, fname: str | os.PathLike[str]) -> None:
         """Write one ordinary XGBoost model file, whole or not at all."""
         self.model.save(fname)
@@ -208,10 +230,14 @@ class Estimator(_Base):
         bound._cluster, bound._model = cluster, self.model if self.__sklearn_is_fitted__() else None
         return bound
 
+    def on_device(self, cluster: Cluster) -> Cluster:
+        """Return a Trainer's cluster with this estimator's device, if it names one."""
+        return replace(cluster, on_gpu=gpu.wanted(self.device)) if self.device else cluster
+
     def _on_cluster(self, work: Callable[[Any], Any], *, needed: bool) -> Any:
-        on_gpu = gpu.wanted(self.device)
         if self._cluster is not None:
-            return work(replace(self._cluster, on_gpu=on_gpu) if self.device else self._cluster)
+            return work(self.on_device(self._cluster))
+        on_gpu = gpu.wanted(self.device)
         with ExitStack() as stack:
             client = self._client
             if client is None:
@@ -284,6 +310,18 @@ def adopt(estimator: Any, *, fitted: bool = False) -> Estimator:
     if fitted:
         adopted._take(Model.of(estimator.get_booster(), adopted.task))
     return adopted
+
+
+def from_recipe(recipe: Blob, fitted: Fitted) -> Estimator:
+    """Make a detached fit's estimator from its packed class and parameters. For no class, the task decides."""
+    try:
+        kind, params = unpack(recipe)
+    except (ImportError, AttributeError) as error:
+        logger.warning("The estimator has its model but not its parameters, which can't be loaded here: %s", error)
+        kind, params = None, {}
+    usual = {each.task: each for each in (DaskXGBClassifier, DaskXGBRegressor, DaskXGBRanker)}
+    estimator: Estimator = (kind or usual[fitted.model.schema.task])(**params)
+    return estimator._take_fitted(fitted)
 
 
 def _as_model(given: Any, task: Task) -> Model:

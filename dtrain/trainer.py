@@ -19,7 +19,7 @@ from dtrain.job import jobs, named
 from dtrain.job.cluster import Cluster
 from dtrain.job.dataset import Dataset
 from dtrain.job.driver import drive
-from dtrain.job.jobs import Job
+from dtrain.job_handle import Job
 from dtrain.limits import Limits, seconds
 from dtrain.read.source import open_source, roles_of
 from dtrain.report.facts import DatasetInfo, Round
@@ -60,8 +60,9 @@ class Trainer:
         wait_seconds = None if wait is None else seconds("wait", wait)
         self._datasets: weakref.WeakSet[Dataset] = weakref.WeakSet()
         self._closed, on_gpu = False, gpu.wanted(device)
+        self._is_private = client is None and scheduler_file is None
         with ExitStack() as stack:
-            if client is None and scheduler_file is None:
+            if self._is_private:
                 client = private.start(stack, workers, on_gpu)
             elif not isinstance(client, Client):
                 address = getattr(client, "scheduler_address", client)
@@ -214,6 +215,57 @@ class Trainer:
         model = adopt(estimator)
         model.__dict__.update(model.bound_to(self.cluster).fit(**arguments).__getstate__())
         return model
+
+    def submit(
+        self,
+        estimator: Any,
+        X: Any,
+        y: Any = None,
+        *,
+        sample_weight: Any = None,
+        base_margin: Any = None,
+        qid: Any = None,
+        label_lower_bound: Any = None,
+        label_upper_bound: Any = None,
+        eval_set: Sequence[Any] | Dataset | None = None,
+        sample_weight_eval_set: Sequence[Any] | None = None,
+        base_margin_eval_set: Sequence[Any] | None = None,
+        eval_qid: Sequence[Any] | None = None,
+        group: Any = None,
+        eval_group: Any = None,
+        verbose: bool | int | None = True,
+        xgb_model: Any = None,
+        feature_weights: Any = None,
+        on_round: Callable[[Round], object] | None = None,
+        retries: int = 0,
+        ranks: int | None = None,
+        name: str | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+        resume: Checkpoint | str | os.PathLike[str] | None = None,
+    ) -> Job:
+        """As `fit`, but return once the rows are placed. A worker then drives the fit, so this process may end.
+
+        The estimator stays as it is: `Job.result`, in any process, returns a fitted copy. `on_round` and `checkpoint`
+        would need this process and are refused, and `verbose` has no effect.
+        """
+        arguments = dict(locals())
+        from dtrain.estimators import adopt
+        from dtrain.job.boost import Follower
+        from dtrain.job.submit import needs_lasting_cluster, submit
+
+        if self._is_private:
+            raise needs_lasting_cluster()
+        if on_round is not None:
+            raise InputError("on_round runs in this process, which a detached fit doesn't need. Use callbacks instead.")
+        if checkpoint is not None:
+            raise InputError(
+                "A detached fit keeps its checkpoint on a worker, not at a path here. "
+                "If it fails, the error that `Job.result` raises carries the checkpoint."
+            )
+        model = adopt(estimator)
+        spec, open_inputs = model.compile_fit(arguments)
+        cluster = model.on_device(self.cluster)
+        return Job(self.cluster, submit(cluster, spec, *open_inputs(), Follower(job_name=name), resume, model.recipe()))
 
     def predict(
         self,

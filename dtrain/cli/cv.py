@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 @click.option("--folds", type=click.IntRange(2), default=5, show_default=True, metavar="K")
 @click.option("--stratify/--no-stratify", default=True, help="Give each fold its share of each class. On by default.")
 @click.option("-o", "--output", metavar="FILE", help="Write the out-of-fold predictions.")
+@shared.ranks
 @shared.retries
 @shared.job_name
 @shared.cluster

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -13,6 +13,8 @@ from dtrain.errors import Cancelled, InputError
 
 if TYPE_CHECKING:
     from dtrain.report.terminal import Terminal
+
+_FOR_WAIT = {"output": "--output", "checkpoint": "--checkpoint", "report_page": "--report", "as_json": "--json"}
 
 
 @click.command()
@@ -29,6 +31,10 @@ if TYPE_CHECKING:
 @click.option("-o", "--output", default="model.json", metavar="FILE", help="The model. By default, model.json.")
 @click.option("--checkpoint", metavar="FILE", help="Keep a recent checkpoint here.")
 @click.option("--resume", metavar="FILE", help="Go on from a checkpoint.")
+@click.option(
+    "--detach", is_flag=True, help="Print the job's id once the rows are placed, and leave it to the cluster."
+)
+@shared.ranks
 @shared.retries
 @shared.job_name
 @shared.cluster
@@ -42,11 +48,8 @@ def fit(**options: Any) -> None:
         from dtrain.job.boost import Follower
         from dtrain.job.fit import fit
 
-        fraction, output = options["valid_fraction"], options["output"]
-        if options["valid"] and fraction:
-            raise InputError("Pass --valid or --valid-fraction, not both.")
+        output = options["output"]
         with planned(options, group_ranks=True) as (cluster, spec, data, evals):
-            spec = replace(spec, held_out=fraction and (0, fraction))
             follower = Follower(terminal, checkpoint_path=options["checkpoint"], job_name=options["job_name"])
             try:
                 fitted = fit(cluster, spec, data, evals, follower, options["resume"])
@@ -62,4 +65,30 @@ def fit(**options: Any) -> None:
         if report.status == "ok":
             terminal.summary(report, options["output"])
 
-    reporting.run(options, FitReport, train, summarise)
+    if options["detach"]:
+        _detach(options)
+    else:
+        reporting.run(options, FitReport, train, summarise)
+
+
+def _detach(options: shared.Options) -> None:
+    from dtrain.cli.plan import planned
+    from dtrain.job.boost import Follower
+    from dtrain.job.submit import needs_lasting_cluster, submit
+    from dtrain.report.terminal import Terminal
+
+    for name, flag in _FOR_WAIT.items():
+        if shared.is_typed(name):
+            raise InputError(f"--detach returns before the fit ends, so {flag} can't apply. Give it to `dtrain wait`.")
+    if not any(shared.where(options)):
+        raise needs_lasting_cluster()
+    options |= dict.fromkeys(_FOR_WAIT)  # those in dtrain.toml are meant for ordinary fits
+    params = shared.task_and_params(options, group_ranks=True)[1]
+    with (
+        closing(Terminal(quiet=options["quiet"])) as terminal,
+        planned(options, group_ranks=True) as (cluster, spec, data, evals),
+    ):
+        follower = Follower(terminal, job_name=options["job_name"])
+        job = submit(cluster, spec, data, evals, follower, options["resume"], (None, params))
+        click.echo(job.id)
+        terminal.say(f"The fit goes on without this process. To collect it: dtrain wait {job.id} -o model.json")

@@ -7,7 +7,7 @@ import sys
 
 import click
 
-from dtrain.cli import cluster, config, cv, datasets, fit, jobs, predict, reporting, soak
+from dtrain.cli import cluster, config, cv, datasets, fit, jobs, predict, reporting, soak, wait
 from dtrain.errors import DtrainError
 from dtrain.version import __version__
 
@@ -25,7 +25,7 @@ def dtrain(context: click.Context) -> None:
 
 for command in (fit.fit, predict.predict, cv.cv, datasets.place, datasets.datasets, soak.soak, reporting.report):
     dtrain.add_command(command)
-for command in (cluster.cluster, cluster.doctor, jobs.jobs, jobs.cancel):
+for command in (cluster.cluster, cluster.doctor, jobs.jobs, wait.wait, jobs.cancel):
     dtrain.add_command(command)
 
 

@@ -101,6 +101,12 @@ cluster = group(
 quiet = click.option("-q", "--quiet", is_flag=True, help="Show no progress and no summary.")
 dataset = click.option("--dataset", metavar="NAME", help="Use a named dataset in place of files.")
 retries = click.option("--retries", type=click.IntRange(0), default=0, metavar="N", help="Recover from N lost workers.")
+ranks = click.option(
+    "--ranks",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Train on N workers, each with its own rank, instead of letting dtrain choose.",
+)
 
 
 def files(options: Options, paths: Any) -> Files:
@@ -141,11 +147,15 @@ def limits(options: Options) -> Limits:
     return Limits(**{field.name: options[field.name] for field in fields(Limits) if field.name in options})
 
 
+def is_typed(name: str) -> bool:
+    """Whether an option stands on the command line, rather than in dtrain.toml or nowhere."""
+    return click.get_current_context().get_parameter_source(name) is ParameterSource.COMMANDLINE
+
+
 def where(options: Options) -> tuple[str | None, str | None]:
     """The scheduler's address and file. One given on the command line overrides the other in dtrain.toml."""
-    source = click.get_current_context().get_parameter_source
     names = ("scheduler", "scheduler_file")
-    typed = [name for name in names if source(name) is ParameterSource.COMMANDLINE]
+    typed = [name for name in names if is_typed(name)]
     scheduler, scheduler_file = (options[name] if name in (typed or names) else None for name in names)
     return scheduler, scheduler_file
 

@@ -7,9 +7,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-import click
-from click.core import ParameterSource
-
 from dtrain.cli import options as shared
 from dtrain.core.spec import FitSpec
 from dtrain.errors import InputError
@@ -23,9 +20,8 @@ from dtrain.system.atomic import check_writable
 def planned(options: shared.Options, *, group_ranks: bool) -> Iterator[tuple[Cluster, FitSpec, Data, list[Data]]]:
     """Yield the cluster, the spec, the data and the evaluation sets. All that can be is checked before connecting."""
     name, valid = options["dataset"], options.get("valid", ())
-    source_of = click.get_current_context().get_parameter_source
-    if name and options["data"] and source_of("data") is ParameterSource.COMMANDLINE:
-        if source_of("dataset") is ParameterSource.COMMANDLINE:
+    if name and options["data"] and shared.is_typed("data"):
+        if shared.is_typed("dataset"):
             raise InputError("Pass files or --dataset, not both.")
         name = None
     files, roles = (None, shared.roles(options)) if name else shared.training_data(options)
@@ -33,7 +29,12 @@ def planned(options: shared.Options, *, group_ranks: bool) -> Iterator[tuple[Clu
     for output in filter(None, (options.get(key) for key in ("output", "checkpoint", "report_page"))):
         if check_writable(output) in inputs:
             raise InputError(f"{output} is an input, and would be written over.")
-    spec = replace(FitSpec.of(*shared.task_and_params(options, group_ranks=group_ranks)), retries=options["retries"])
+    spec = FitSpec.of(*shared.task_and_params(options, group_ranks=group_ranks))
+    spec = replace(spec, retries=options["retries"], ranks=options["ranks"])
+    if fraction := options.get("valid_fraction"):
+        if valid:
+            raise InputError("Pass --valid or --valid-fraction, not both.")
+        spec = replace(spec, held_out=(0, fraction))
     if not name or valid:
         spec.check_roles(list(roles), "the data")
     source = None if name else open_source(files, roles)

@@ -58,6 +58,15 @@ class Recorder:
         self._began = self._phase_began = time.perf_counter()
         self._sample_every_seconds = 0.05
 
+    @classmethod
+    def going_on(cls, report: FitReport, waited_seconds: float) -> Recorder:
+        """Go on with a report that another process began, and left `waited_seconds` ago. Those count as queueing."""
+        recorder = cls()
+        recorder.report = report
+        recorder._phase_began -= waited_seconds
+        recorder._began = recorder._phase_began - report.seconds
+        return recorder
+
     @property
     def elapsed_seconds(self) -> float:
         return time.perf_counter() - self._began

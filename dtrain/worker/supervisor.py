@@ -14,6 +14,7 @@ from dtrain.net import prometheus
 from dtrain.net.channel import Channel
 from dtrain.net.messages import TICK_SECONDS, Failure, Terms
 from dtrain.system import scratch
+from dtrain.worker.detached import DetachedFits
 from dtrain.worker.resources import Resources
 from dtrain.worker.session import Session
 
@@ -24,7 +25,8 @@ class Supervisor:
     def __init__(self, worker: Worker) -> None:
         self.resources = Resources(worker)
         self.sessions: dict[str, Session] = {}
-        self.holds = Counter[str]()  # the Dask tasks that keep this worker busy, by their session or shard
+        self.detached = DetachedFits(self.resources)
+        self.holds = Counter[str]()  # the Dask tasks that keep this worker busy, by session, shard or detached fit
         self._loop = asyncio.get_running_loop()
         self._changed = asyncio.Event()
         self._ticker: asyncio.Task[None] | None = None
@@ -50,7 +52,7 @@ class Supervisor:
                 resources.disk.submit(scratch.sweep, resources.worker.local_directory)
 
     def block_while_needed(self, reason: str) -> None:
-        """Return, in a Dask task's thread, once the session or shard called `reason` no longer needs this worker."""
+        """Return, in a Dask task's thread, once the session, shard or fit called `reason` is done with this worker."""
 
         async def wait() -> None:
             self.holds[reason] += 1
@@ -64,7 +66,9 @@ class Supervisor:
         asyncio.run_coroutine_threadsafe(wait(), self._loop).result()
 
     def _is_needed(self, reason: str) -> bool:
-        return self.sessions[reason].is_open if reason in self.sessions else self.resources.store.needs_worker(reason)
+        if reason in self.sessions:
+            return self.sessions[reason].is_open
+        return self.resources.store.needs_worker(reason) or self.detached.needs_worker(reason)
 
     def _announce_change(self) -> None:
         self._changed.set()
@@ -72,11 +76,12 @@ class Supervisor:
 
     async def _keep_time(self) -> None:
         resources = self.resources
-        while self.sessions or resources.store.keys() or resources.reservations.ranks:
+        while self.sessions or resources.store.keys() or resources.reservations.ranks or not self.detached.is_idle():
             await asyncio.sleep(TICK_SECONDS)
             try:
                 resources.note_cpu_use()
                 resources.store.sweep()
+                self.detached.tick()
                 has_jobs = any(session.terms.client for session in self.sessions.values())
                 resources.reservations.tick(short_of_memory=resources.is_short_of_memory, expects_work=has_jobs)
                 if any(session.terms.nested and session.has_tasks for session in self.sessions.values()):
@@ -95,6 +100,7 @@ class Supervisor:
                 session.fail(Failure("lost", "it was shut down or retired"))
         with suppress(RuntimeError):
             self.resources.store.clear()
+            await self.detached.close()
         self._announce_change()
         if self._ticker is not None:
             self._ticker.cancel()

@@ -1,5 +1,6 @@
 import json
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -10,8 +11,8 @@ from dtrain.read.source import without_secrets
 from dtrain.report.facts import FitFacts
 
 
-def told(job_id, status="running"):
-    return {"id": job_id, "kind": "fit", "name": "", "user": "ana", "host": "h", "status": status}
+def told(job_id, status="running", at=""):
+    return {"id": job_id, "kind": "fit", "name": "", "user": "ana", "host": "h", "status": status, "driven_at": at}
 
 
 def statuses(ledger):
@@ -32,6 +33,38 @@ def test_a_job_ends_once_and_a_silent_one_is_not_running():
     now = 70
     assert [(job["status"], job["seconds"]) for job in map(json.loads, ledger.records("a"))] == [("running", 70)]
     assert json.loads(ledger.records("b")[0])["seconds"] == 61
+
+
+@pytest.mark.parametrize(
+    ("steps", "status"),
+    [
+        ("child:running submitter:ok gone", "running"),
+        ("child:running submitter:KeyboardInterrupt gone", "running"),
+        ("child:running submitter:ok gone child:ok gone", "ok"),
+        ("child:running child:InputError gone submitter:running submitter:ok gone", "InputError"),
+        ("child:running submitter:ok gone gone", "WorkerLost"),
+        ("child:running gone submitter:ok gone", "WorkerLost"),
+        ("gone child:running gone", "Cancelled"),
+    ],
+)
+def test_a_detached_fit_is_one_job_in_whichever_order_its_drivers_speak(steps, status):
+    ledger = Ledger()
+    ledger.update(told("a"), 60)
+    for step in steps.split():
+        who, _, said = step.partition(":")
+        if who == "gone":
+            ledger.abandon("a")
+        else:
+            ledger.update(told("a", said, "tcp://w" * (who == "child")), 60)
+    assert statuses(ledger) == [("a", status)]
+
+
+def test_a_detached_fit_is_found_after_any_number_of_other_jobs():
+    ledger = Ledger()
+    ledger.update(told("a", "ok", "tcp://w"), 60)
+    for number in range(REMEMBERED_JOBS):
+        ledger.update(told(str(number), "ok"), 60)
+    assert (len(ledger.records()), len(ledger.records("a"))) == (REMEMBERED_JOBS, 1)
 
 
 def test_the_first_to_cancel_is_named():
