@@ -1,8 +1,10 @@
 import json
+import random
 import subprocess
 import sys
 
 import pytest
+import xgboost
 from harness import cli
 
 import dtrain
@@ -40,6 +42,23 @@ def test_chaos_on_its_own_cluster(tmp_path):
     assert any(each["fault"] for each in iterations)
     assert {"client", "scheduler", "worker soak-0", "rank soak-1"} <= iterations[0]["processes"].keys()
     assert "| scheduler |" in (tmp_path / "summary.md").read_text()
+
+
+@pytest.mark.long
+@pytest.mark.timeout(300)
+def test_four_clients_under_every_fault_of_a_job(tmp_path):
+    report = dtrain.soak(clients=4, chaos=True, iterations=5, rows=20_000)
+    assert {"ok", "OutOfMemory", "TrainingFailed", "Cancelled", "killed"} <= report.turns.keys()
+    assert list(report.checks) == ["Models", "Neighbours", "Starvation", "Leftovers"]
+    assert len({report.iterations[0].processes[f"client {number}"].pid for number in range(4)}) == 4
+    (saved := tmp_path / "run.json").write_text(json.dumps(report.to_dict()))
+    assert cli("report", saved).returncode == 0 and "None of 4 clients starved" in (tmp_path / "run.html").read_text()
+
+
+def test_a_model_that_differs_beside_others_is_named(rig):
+    unsteady = xgboost.callback.LearningRateScheduler(lambda _: random.SystemRandom().uniform(0.1, 1))
+    with pytest.raises(dtrain.TrainingFailed, match=r"client 0 \(placed\) gave other scores than it did alone"):
+        dtrain.soak(scheduler_file=rig.file, clients=1, iterations=1, rows=500, params={"callbacks": [unsteady]})
 
 
 def test_chaos_is_refused_on_anyone_elses_cluster(rig):

@@ -18,12 +18,13 @@ if TYPE_CHECKING:
 @click.command()
 @shared.data
 @shared.training
-@click.option("--iterations", type=click.IntRange(1), default=100, show_default=True, metavar="N")
+@click.option("--iterations", type=click.IntRange(1), metavar="N", help="By default 100, or 12 with --clients.")
 @click.option(
     "--rows", type=click.IntRange(100), default=100_000, show_default=True, metavar="N", help="If no data is named."
 )
 @click.option("--engine", type=click.Choice(["dtrain", "stock"]), default="dtrain", help="stock is xgboost.dask.")
 @click.option("--fork", is_flag=True, help="Run each iteration in a new process.")
+@click.option("--clients", type=click.IntRange(1), metavar="N", help="Run N client processes at once, on mixed jobs.")
 @click.option("--chaos", is_flag=True, help="Inject faults. Only on a cluster that the soak starts itself.")
 @click.option("--max-growth", default="100KiB", show_default=True, metavar="SIZE", help="Of a process's RSS, a fit.")
 @click.option("--markdown", metavar="FILE", help="Write a summary for CI.")
@@ -48,7 +49,8 @@ def soak(**options: Any) -> None:
             check_writable(options["markdown"])
         files, roles = shared.training_data(options) if options["data"] else (None, None)
         task, params = shared.task_and_params(options, group_ranks=True)
-        own = {name: options[name] for name in ("iterations", "rows", "engine", "fork", "chaos", "max_growth")}
+        names = ("iterations", "rows", "engine", "fork", "clients", "chaos", "max_growth")
+        own = {name: options[name] for name in names}
         return dtrain.soak(
             files, roles=roles, task=task, params=params, on_iteration=show, **own, **shared.connection(options)
         )
@@ -56,10 +58,10 @@ def soak(**options: Any) -> None:
     def summarise(report: SoakReport, terminal: Terminal) -> None:
         if options["markdown"]:
             with replacing(options["markdown"]) as draft:
-                draft.write_text(tables.markdown(report))
+                draft.write_text(tables.markdown(report) + "".join(f"\n{check}\n" for check in report.checks.values()))
         if report.growth:
             terminal.table(tables.growth(report.growth))
         if report.status == "ok":
-            terminal.say(tables.verdict(report))
+            terminal.say("\n".join([*report.checks.values(), tables.verdict(report)]))
 
     reporting.run(options, SoakReport, run, summarise)

@@ -38,6 +38,8 @@ def save_page(report: Facts, path: str | os.PathLike[str]) -> None:
 
     fit = report if isinstance(report, FitFacts) else None
     leading: dict[str, tables.Table] = {}
+    if checks := getattr(report, "checks", None):
+        leading["Clients side by side"] = [["Check", "Finding"], *map(list, checks.items())]
     if isinstance(report, SoakFacts):
         leading["Growth after warm-up"] = tables.growth(report.growth)
     if isinstance(report, CrossValidationFacts):

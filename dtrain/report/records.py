@@ -55,5 +55,11 @@ class CrossValidationReport(CrossValidationFacts, Report):
     fits: Sequence[FitReport] = field(default_factory=list)
 
 
+@dataclass(repr=False)
 class SoakReport(SoakFacts, Report):
     """The measurements after each iteration of a soak test, and each process's growth."""
+
+    # These are for a test with many clients at once.
+    clients: int = 0
+    turns: dict[str, int] = field(default_factory=dict)  # how many ended in each way
+    checks: dict[str, str] = field(default_factory=dict)  # what has held, by subject

@@ -58,7 +58,10 @@ class OwnCluster:
         hit: list[psutil.Process] = []
 
         def strike() -> None:
+            nonlocal name
             with suppress(psutil.Error, IndexError):
+                if victim == "rank":  # workers that have lent their threads to another's rank have none
+                    name = max([name, *self.names], key=lambda each: bool(_ranks(self.launcher.running[each])))
                 process = client() if client and victim == "client" else self.launcher.running[name]
                 process = _ranks(process)[0] if victim == "rank" else process
                 process.send_signal(_SIGNALS[action])

@@ -8,6 +8,7 @@ from typing import Any
 
 from dtrain.errors import ClusterUnavailable
 from dtrain.job.cluster import Cluster
+from dtrain.net import worker_side
 from dtrain.report.facts import Usage
 from dtrain.system import gpu
 
@@ -15,21 +16,21 @@ from dtrain.system import gpu
 def _probes() -> tuple[Callable[..., Any], ...]:
     """Return the probes. They are nested functions, so that they travel by value to a scheduler without dtrain."""
 
-    def usage(children: bool = False) -> list[tuple[int, ...]]:
+    def usage(children: bool = False, pid: int | None = None) -> list[tuple[int, ...]]:
         import contextlib
 
         import psutil
 
         found: list[tuple[int, ...]] = []
-        for process in [psutil.Process(), *(psutil.Process().children() if children else [])]:
+        for process in [psutil.Process(pid), *(psutil.Process().children() if children else [])]:
             with contextlib.suppress(psutil.Error):
                 if not found or "dtrain.rank" in process.cmdline():
                     found.append((process.pid, process.memory_info().rss, process.num_threads(), process.num_fds()))
         return found
 
-    def state(dask_scheduler: Any) -> tuple[dict[str, str], int, list[tuple[int, ...]]]:
+    def state(dask_scheduler: Any) -> tuple[dict[str, str], list[str], list[tuple[int, ...]]]:
         names = {address: str(worker.name) for address, worker in dask_scheduler.workers.items()}
-        return names, len(dask_scheduler.tasks), usage()
+        return names, [*map(str, dask_scheduler.tasks)], usage()
 
     return usage, state
 
@@ -39,6 +40,18 @@ _usage, _state = _probes()
 
 def _gpu_bytes() -> int | None:
     return next((device.used_bytes() for device in gpu.visible()), None)
+
+
+def _held_by_worker(dask_worker: Any) -> list[str]:
+    if (supervisor := worker_side.supervisor(dask_worker)) is None:
+        return []
+    shards = supervisor.resources.store.keys()
+    return [*(f"session {key}" for key in supervisor.sessions), *(f"shard {key}" for key in shards)]
+
+
+def usage_of(pid: int) -> Usage:
+    """Measure a process on this host."""
+    return Usage(*_usage(pid=pid)[0])
 
 
 class Meter:
@@ -56,8 +69,11 @@ class Meter:
     def workers(self) -> set[str]:
         return set(self._ask(self._cluster.client.run_on_scheduler, _state)[0].values())
 
-    def keys(self) -> int:
-        return int(self._ask(self._cluster.client.run_on_scheduler, _state)[1])
+    def held(self) -> list[str]:
+        """Name the scheduler's tasks, and the workers' sessions and shards."""
+        client = self._cluster.client
+        tasks = self._ask(client.run_on_scheduler, _state)[1]
+        return [*tasks, *(item for items in self._ask(client.run, _held_by_worker).values() for item in items)]
 
     def take(self) -> dict[str, Usage]:
         client = self._cluster.client
