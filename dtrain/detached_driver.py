@@ -73,7 +73,7 @@ class _HandedOver(Dataset):
         except WorkerLost as error:
             if self._spare is None:
                 raise WorkerLost("A worker was lost with its part of the rows.\nSubmit the fit again.") from error
-        driver.note("A worker has left with a part of the rows, so the fit went on with the driving worker's copy.")
+        driver.note("A worker has left with a part of the rows, so the driving worker's copy was used.")
         return await self._spare.claim(driver)
 
 

@@ -21,13 +21,13 @@ from dtrain.core.checkpoint import Checkpoint
 from dtrain.core.spec import FitSpec
 from dtrain.core.wire import Blob, pack
 from dtrain.errors import DtrainError, InputError
-from dtrain.job import collect, jobs
+from dtrain.job import admit, collect, jobs
 from dtrain.job.boost import Follower
 from dtrain.job.cluster import Cluster
 from dtrain.job.driver import Driver, drive
 from dtrain.job.fit import Data, prepare
 from dtrain.job.link import Link
-from dtrain.job.place import onto
+from dtrain.job.place import Shards
 from dtrain.job.placement import Placement
 from dtrain.limits import Limits
 from dtrain.report.facts import JobInfo, jsonable
@@ -72,9 +72,10 @@ def submit(
         if (checkpoint := job.boosting.checkpoint) is not None:
             checkpoint.check(checkpoint.data, jsonable(settled.settings()))  # the rows are compared once they are built
         inputs = [train, *(subset.placement for subset in subsets)]
+        admit.keep_only(driver, [address for each in inputs for address in each.names])
         link = driver.links[random.SystemRandom().choice(list(train.names))]
-        distinct = {each.id: each for each in inputs}
-        spares = {key: await onto([link], each) for key, each in distinct.items()} if spec.retries else {}
+        exposed = {each.id: each for each in inputs if spec.retries and set(each.names) != {link.address}}
+        spares = {key: await _copy_to(link, each) for key, each in exposed.items()}
         await driver.enter("queue")
         so_far = replace(report, driven_at=link.address)
         order = Order(spec, inputs, spares, checkpoint, cluster.limits, cluster.on_gpu, so_far, pack(estimator))
@@ -88,10 +89,19 @@ def submit(
         if cluster.embedded:
             raise needs_lasting_cluster()
         job = prepare(cluster, spec, data, evals, follower, resume, recorder)
-        return drive(cluster, work, "fit", follower.display, recorder, recover)
+        try:
+            return drive(cluster, work, "fit", follower.display, recorder, recover)
+        finally:
+            job.release_rows()
     except BaseException as error:
         recorder.finish(error)
         raise
+
+
+async def _copy_to(link: Link, placement: Placement) -> Placement:
+    """Return the same rows, all on one worker. Those that it had already stay in their own shard."""
+    shards, moves = Shards(), [(address, slot, link) for address, own in placement.slots.items() for slot in own]
+    return shards.placement(placement.profile, placement.digest, await shards.move(moves))
 
 
 async def _hand_over(driver: Driver, link: Link, order: Blob) -> JobInfo:
