@@ -11,13 +11,14 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, replace
 from itertools import cycle
 from multiprocessing.connection import wait
 from statistics import median
 
 from dtrain.errors import DtrainError, FitStalled, LeakDetected, TrainingFailed
+from dtrain.job import jobs
 from dtrain.policy import endurance
 from dtrain.report.facts import Iteration
 from dtrain.report.records import SoakReport
@@ -30,6 +31,7 @@ from dtrain.soaking.meter import usage_of
 
 _MODELS = 3  # neighbours train different ones, so that a mix-up shows
 _POLL_SECONDS = 0.2
+_MOST_JOBS_A_TURN = 5
 
 
 @dataclass(frozen=True)
@@ -78,14 +80,24 @@ class Crowd:
     def _close(self) -> None:
         for client in self._clients.values():
             client.close()
+        with suppress(DtrainError):
+            self._drop_datasets()
+
+    def _drop_datasets(self) -> None:
+        """Drop the named datasets of turns that were cut short."""
+        for dataset in self._bench.observer.datasets():
+            if dataset.name.startswith(self._prefix):
+                self._bench.observer.drop_dataset(dataset.name)
 
     def run(self, index: int) -> Iteration:
         bench, count, began = self._bench, len(self._clients), time.perf_counter()
         stage = index % 3 if self._chaos else 0
         victims = range(index, index + min(max(count // 2, 1), len(JOB_FAULTS))) if stage == 1 else ()
         own_faults = {number % count: next(self._faults) for number in victims}
+        # Each of a turn's jobs may have to find out for itself that a worker is frozen.
+        excused_seconds = _MOST_JOBS_A_TURN * bench.observer.limits.stall_timeout * (stage == 2)
         with bench.fault(self._usual_seconds / 2) if stage == 2 else nullcontext(list[str]()) as cluster_faults:
-            taken = self._take_turns(index, own_faults)
+            taken = self._take_turns(index, own_faults, excused_seconds)
         seconds = time.perf_counter() - began
         for each in taken:
             self._check(index, each, [*own_faults.values()], is_cluster_hit=bool(cluster_faults))
@@ -94,8 +106,7 @@ class Crowd:
             self._start([number])
         if cluster_faults:
             bench.heal()
-            for dataset in bench.observer.datasets():  # a turn that failed couldn't drop its own
-                bench.observer.drop_dataset(dataset.name)
+            self._drop_datasets()
         bench.check_nothing_left(index)
         fault = ", ".join([*own_faults.values(), *cluster_faults]) or None
         self._usual_seconds = self._usual_seconds if fault else seconds
@@ -104,10 +115,11 @@ class Crowd:
         endings = Counter(each.ending for each in taken)
         outcome = "ok" if endings.keys() == {"ok"} else ", ".join(f"{n} {name}" for name, n in endings.most_common())
         clients = {f"client {number}": usage_of(client.popen.pid) for number, client in self._clients.items()}
-        metric, usages = self._undisturbed[0][1].metric, bench.meter.take() | clients
+        metric, usages = self._undisturbed[0][1].metric, clients | bench.meter.take()
+        del usages["client"]  # this process only watches
         return Iteration(index, median(each.seconds for each in taken), outcome, metric, fault, usages)
 
-    def _take_turns(self, index: int, faults: dict[int, str]) -> list[_Taken]:
+    def _take_turns(self, index: int, faults: dict[int, str], excused_seconds: float) -> list[_Taken]:
         """Keep every client busy until each has ended one turn. Those in `faults` have that fault in their first."""
         taken: list[_Taken] = []
         busy = {number: self._begin(number, faults.get(number)) for number in self._clients}
@@ -128,8 +140,12 @@ class Crowd:
                     busy[number] = self._begin(number, None)
             killed |= self._strike({turn.name: (n, turn.fault) for n, (turn, *_) in busy.items() if turn.fault})
             now, served = time.monotonic(), sum(each.ending == "ok" for each in taken)
-            passed_over = unserved and endurance.is_passed_over(len(self._clients), served, now - began)
-            if passed_over or endurance.is_deadlocked(len(self._clients), slowest_alone, now - ended_at):
+            passed_over = unserved and endurance.is_passed_over(
+                len(self._clients), served, now - began - excused_seconds
+            )
+            if passed_over or endurance.is_deadlocked(
+                len(self._clients), slowest_alone, now - ended_at - excused_seconds
+            ):
                 turn = busy[number := min(unserved or busy)][0]
                 raise FitStalled(
                     f"Client {number} starved in iteration {index}: its turn ({turn}) hadn't ended after "
@@ -148,13 +164,14 @@ class Crowd:
 
     def _strike(self, doomed: dict[str, tuple[int, str]]) -> set[int]:
         """Cancel each doomed job, or kill its client, once it is boosting. Returns the clients that were killed."""
-        killed = set()
-        for job in self._bench.observer.jobs() if any(f in (CANCEL, KILL_CLIENT) for _, f in doomed.values()) else ():
-            if job.status == "running" and (info := job.info).name in doomed and info.round:
-                number, fault = doomed[info.name]
+        killed, cluster = set(), self._bench.observer.cluster
+        doomed = {name: target for name, target in doomed.items() if target[1] in (CANCEL, KILL_CLIENT)}
+        for job in jobs.listed(cluster) if doomed else ():
+            if job.status == "running" and job.name in doomed and job.round:
+                number, fault = doomed[job.name]
                 if fault == CANCEL:
-                    job.cancel()
-                elif fault == KILL_CLIENT:
+                    jobs.cancel(cluster, job.id)
+                else:
                     self._clients[number].popen.kill()
                     killed.add(number)
         return killed
