@@ -13,7 +13,6 @@ from __future__ import annotations
 
 import asyncio
 import os
-import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -73,7 +72,7 @@ def submit(
             checkpoint.check(checkpoint.data, jsonable(settled.settings()))  # the rows are compared once they are built
         inputs = [train, *(subset.placement for subset in subsets)]
         admit.keep_only(driver, [address for each in inputs for address in each.names])
-        link = driver.links[random.SystemRandom().choice(list(train.names))]
+        link = await _least_burdened([driver.links[address] for address in train.names])
         exposed = {each.id: each for each in inputs if spec.retries and set(each.names) != {link.address}}
         spares = {key: await _copy_to(link, each) for key, each in exposed.items()}
         await driver.enter("queue")
@@ -96,6 +95,12 @@ def submit(
     except BaseException as error:
         recorder.finish(error)
         raise
+
+
+async def _least_burdened(links: Sequence[Link]) -> Link:
+    """Choose the worker that is to drive. It is one that has rows, since the fit depends on those in any case."""
+    counts = await asyncio.gather(*(link.request(detached.count_drivers) for link in links))
+    return links[counts.index(min(counts))]
 
 
 async def _copy_to(link: Link, placement: Placement) -> Placement:

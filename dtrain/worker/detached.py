@@ -12,11 +12,12 @@ from dtrain.net import worker_side
 from dtrain.worker.driver_process import DriverProcess, Word
 from dtrain.worker.outcomes import MOST_OUTCOMES, Outcomes
 from dtrain.worker.resources import Resources
-from dtrain.worker.session import Session
+from dtrain.worker.session import Failed, Session
 from dtrain.worker.shard import Shard
 
 _DRIVER_BYTES = 200 << 20  # of a process that has imported Dask and XGBoost
 _PIECE_BYTES = 4 << 20
+_ENDING_SECONDS = 3  # for the driver of a job that has just ended, or been cancelled, to make room
 
 
 @dataclass(frozen=True)
@@ -74,13 +75,23 @@ def _fits(session: Session) -> DetachedFits:
     return fits
 
 
+def _check_room(session: Session) -> None:
+    sizes = [max(driver.rss_bytes(), _DRIVER_BYTES) for driver in _fits(session).drivers.values()]
+    session.check_room(sum(sizes) + _DRIVER_BYTES, f"a process to drive a detached fit, beside {len(sizes)} others")
+
+
+async def count_drivers(session: Session) -> int:
+    return len(_fits(session).drivers)
+
+
 async def start(session: Session, job_id: str, order: Blob) -> None:
     """Start the process that is to drive a job. Unless `confirm` follows, it is killed when this session ends."""
     fits, resources, worker = _fits(session), session.resources, session.resources.worker
-    sizes = [max(driver.rss_bytes(), _DRIVER_BYTES) for driver in fits.drivers.values()]
-    session.check_room(
-        sum(sizes) + _DRIVER_BYTES, f"the process that drives a detached fit, beside {len(sizes)} others"
-    )
+    try:
+        _check_room(session)
+    except Failed:
+        await asyncio.sleep(_ENDING_SECONDS)
+        _check_room(session)
     file = Shard(worker.local_directory, resources.disk)
     try:
         await file.append(pack((worker.scheduler.address, worker.security, order)))
