@@ -6,22 +6,19 @@ so this file, and no other, touches `_Booster` and `_client`.
 
 from __future__ import annotations
 
-import asyncio
 import copy
 import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
 from dataclasses import replace
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-import distributed
 import numpy as np
 import xgboost
 import xgboost.dask
 from sklearn import metrics
 
-from dtrain.cluster import private
+from dtrain.cluster.current import current_client, on_client
 from dtrain.core.checkpoint import Checkpoint
 from dtrain.core.model import Model
 from dtrain.core.output import Output
@@ -135,7 +132,7 @@ class Estimator(_Base):
 
     def compile(self, xgb_model: Any = None, feature_weights: Any = None) -> FitSpec:
         """Check the estimator's parameters, and return them as what a job trains."""
-        params = self.get_params() | ({} if feature_weights is None else {"feature_weights": feature_weights})
+        params = _boosting_params(self) | ({} if feature_weights is None else {"feature_weights": feature_weights})
         return FitSpec.of(self.task, params, None if xgb_model is None else _as_model(xgb_model, self.task))
 
     def predict(
@@ -216,9 +213,7 @@ class Estimator(_Base):
     @property
     def client(self) -> Any:
         """The one that was set, or the current one, or None. Stock raises then, even for `dir(model)`."""
-        with suppress(ValueError):
-            return self._client or distributed.get_client()
-        return None
+        return self._client or current_client()
 
     @client.setter
     def client(self, client: Any) -> None:
@@ -237,20 +232,7 @@ class Estimator(_Base):
     def _on_cluster(self, work: Callable[[Any], Any], *, needed: bool) -> Any:
         if self._cluster is not None:
             return work(self.on_device(self._cluster))
-        on_gpu = gpu.wanted(self.device)
-        with ExitStack() as stack:
-            client = self._client
-            if client is None:
-                with suppress(ValueError):  # inside a task, give up its thread while waiting
-                    distributed.get_worker()
-                    client = stack.enter_context(distributed.worker_client())
-            client = client or self.client
-            if client is None and needed:
-                client = private.start(stack, None, on_gpu)
-            cluster = None if client is None else Cluster(client, self.limits, on_gpu=on_gpu)
-            if client is not None and client.asynchronous:
-                return asyncio.ensure_future(asyncio.to_thread(work, cluster))
-            return work(cluster)
+        return on_client(work, self._client, self.limits, on_gpu=gpu.wanted(self.device), may_start=needed)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("_client", "_cluster", "_model")}
@@ -303,13 +285,20 @@ def adopt(estimator: Any, *, fitted: bool = False) -> Estimator:
         kind = DaskXGBClassifier
     elif isinstance(estimator, xgboost.XGBRanker | xgboost.dask.DaskXGBRanker):
         kind = DaskXGBRanker
-    params = estimator.get_params()
-    if estimator.get_num_boosting_rounds() != (estimator.n_estimators or 100):  # a random forest
-        params |= {"n_estimators": 1, "num_parallel_tree": estimator.get_xgb_params()["num_parallel_tree"]}
-    adopted: Estimator = kind(**params)
+    adopted: Estimator = kind(**_boosting_params(estimator))
     if fitted:
         adopted._take(Model.of(estimator.get_booster(), adopted.task))
     return adopted
+
+
+def _boosting_params(estimator: xgboost.XGBModel) -> dict[str, Any]:
+    """Return an estimator's parameters, with a random forest's restated as one round of many trees."""
+    params = estimator.get_params()
+    if not any(kind.__name__.endswith(("XGBRFClassifier", "XGBRFRegressor")) for kind in type(estimator).__mro__):
+        return params
+    if estimator.early_stopping_rounds or estimator.callbacks:
+        raise InputError("A random forest is a single round, so it takes neither early_stopping_rounds nor callbacks.")
+    return params | {"n_estimators": 1, "num_parallel_tree": estimator.n_estimators or 100}
 
 
 def from_recipe(recipe: Blob, fitted: Fitted) -> Estimator:
@@ -351,7 +340,7 @@ def open_data(spec: FitSpec, features: Any, roles: Mapping[str, Any], name: str)
     """Check that features come with the roles that a fit needs, and open them unless they are placed data."""
     if not isinstance(features, Dataset):
         spec.check_roles(list(roles), name)
-        return open_source(features, roles, name)
+        return open_source(features, roles, name, spec.missing if spec.missing in (np.inf, -np.inf) else None)
     if roles:
         raise InputError(f"{name} is placed data, which has its own labels and weights. Give them to `place`.")
     return features

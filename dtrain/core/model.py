@@ -75,6 +75,15 @@ class Model:
             raise InputError(f"{name} isn't a whole XGBoost model in JSON or UBJSON.") from None
         return cls.of(booster, task)
 
+    def for_task(self, task: Task) -> Model:
+        """Return this model as XGBoost's own functions see it, which know nothing of classes."""
+        return replace(self, schema=replace(self.schema, task=task, classes=(), multilabel=False))
+
+    def plain_booster(self, base: Model | None) -> xgboost.Booster:
+        """Take the schema out of the booster, unless the model that it was trained on from had one."""
+        self.booster.set_attr(**{_ATTRIBUTE: base.booster.attr(_ATTRIBUTE) if base else None})
+        return self.booster
+
     def with_missing(self, missing: float | None) -> Model:
         """Return this model with `missing` as its missing value. None and NaN keep the model's own."""
         if missing is None or np.isnan(missing) or missing == self.schema.missing:
@@ -120,7 +129,7 @@ class Model:
 
     def count_trees(self) -> int:
         """Return about how many trees a row goes through: one for each round and class."""
-        return self.booster.num_boosted_rounds() * (len(self.schema.classes) if len(self.schema.classes) > 2 else 1)
+        return self.booster.num_boosted_rounds() * max(int(self._learner["learner_model_param"]["num_class"]), 1)
 
     def importance(self) -> dict[str, float]:
         """Return the leading features' shares of the gain of all splits."""
@@ -146,15 +155,16 @@ class Model:
     def _score(self, x: Matrix, margin: Any, output: Output) -> Array:
         schema, kind = self.schema, output.kind
         first, last = output.rounds or (0, 0)
-        options: dict[str, Any] = {"validate_features": False}
+        options: dict[str, Any] = {"validate_features": False, "strict_shape": output.strict_shape}
         if not self._is_linear:
             options["iteration_range"] = (first, last or self.best_rounds)
         classify = schema.task == "classify" and kind in ("value", "proba")
         raw = kind == "margin" or (classify and self.kinds["objective"] in ("multi:softmax", "binary:logitraw"))
         scores: Array
-        if kind in ("leaf", "shap") or self._is_linear:
+        if kind in ("leaf", "shap", "interactions") or self._is_linear:
             matrix = xgboost.DMatrix(x, base_margin=margin, feature_types=schema.xgboost_types, enable_categorical=True)
             options |= {"output_margin": raw, "pred_leaf": kind == "leaf", "pred_contribs": kind == "shap"}
+            options |= {"pred_interactions": kind == "interactions", "approx_contribs": output.approximate}
             scores = self.booster.predict(matrix, **options)
         else:
             options["predict_type"] = "margin" if raw else "value"
@@ -164,7 +174,7 @@ class Model:
         if not classify:
             return scores
         if raw:
-            scores = probabilities(scores, multiclass=len(schema.classes) > 2)
+            scores = probabilities(scores, multiclass=self.kinds["objective"] == "multi:softmax")
         if kind == "value":
             return self.decide(scores)
         return np.column_stack([1 - scores, scores]) if scores.ndim == 1 else scores
@@ -172,7 +182,7 @@ class Model:
     def decide(self, proba: Array) -> Array:
         """Return the position of each row's predicted class."""
         chosen = proba > 0.5 if proba.ndim == 1 or self.schema.multilabel else proba.argmax(axis=1)
-        return chosen.astype(np.int16)
+        return chosen.astype(np.int32)
 
     def blank(self, output: Output) -> Array:
         """Return an empty array with the type and shape of this output's scores."""

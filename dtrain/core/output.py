@@ -20,18 +20,23 @@ _UNCHECKED_BYTES = 16 << 20
 class Output:
     """What to compute for each row. "value" is a regressor's prediction, or a class's position."""
 
-    kind: Literal["value", "proba", "margin", "leaf", "shap"]
+    kind: Literal["value", "proba", "margin", "leaf", "shap", "interactions"]
     rounds: tuple[int, int] | None = None
+    native: bool = False  # a frame's scores take the form that `xgboost.dask.predict` gives them
+    approximate: bool = False  # XGBoost's `approx_contribs`
+    strict_shape: bool = False
 
     def present(self, values: Array, schema: Schema, index: Any = None) -> Any:
-        """Replace class positions with the user's labels. Given an `index`, return a single column as a Series."""
+        """Replace class positions with the user's labels. Given an `index`, return pandas where that is usual."""
         if self.kind == "value" and schema.classes:
             values = schema.class_array[values]
-        if index is None or values.ndim > 1:
+        if index is None or values.ndim > 1 + self.native:
             return values
         import pandas as pd
 
-        return pd.Series(values, index, values.dtype, "prediction")
+        if values.ndim == 2:
+            return pd.DataFrame(values, index)
+        return pd.Series(values, index, values.dtype, 0 if self.native else "prediction")
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,10 @@ MAX_COLUMNS = 20_000
 MAX_SPARSE_COLUMNS = 2_000_000
 MAX_CATEGORIES = 100_000
 MAX_CATEGORY_BYTES = 16 << 20  # the names of all columns' categories together
-MAX_CLASSES = 1_000
+MAX_CLASSES = 100_000  # no memory would hold more, since every row has a score and gradients for each
+MANY_CLASSES = 1_000  # a label with more may well be a quantity, and is taken for one if it has fractions
 MAX_CLASS_BYTES = 1 << 20
+QUANTITY_ADVICE = "If the label is a quantity, use a regressor (--task regress)."
 FEW_GROUPS = 5_000
 _ID_SHARE, _ID_FEWEST_ROWS = 0.9, 50
 
@@ -71,7 +73,7 @@ class Profile:
     ids: set[str] = field(default_factory=set)
     blurred: set[str] = field(default_factory=set)  # columns in which float32 merges many values
     roles: dict[str, int] = field(default_factory=dict)  # each role's number of columns
-    labels: Array | None = None  # distinct and sorted; only the first MAX_CLASSES + 1
+    labels: Array | None = None  # distinct and sorted, until there are too many for classes
     groups: Array | None = None  # distinct and sorted; only the first FEW_GROUPS + 1
     file: FileHabits = field(default_factory=FileHabits)
     unlabeled: int = 0  # rows left out, on request, for having no label
@@ -87,7 +89,7 @@ class Profile:
         if isinstance(label, Coded):
             used = label.names.take(unique(label.codes))
             new.labels = np.sort(used.to_numpy(zero_copy_only=False))
-        elif label is not None and (known.labels is None or len(known.labels) <= MAX_CLASSES):
+        elif label is not None and not known._has_too_many_classes():
             new.labels = unique(label)
         if "group" in batch.roles and (known.groups is None or len(known.groups) <= FEW_GROUPS):
             new.groups = unique(np.asarray(batch.roles["group"]))
@@ -176,11 +178,16 @@ class Profile:
                 raise InputError(f"The label changes between numbers and text in {where}.")
             labels = np.union1d(self.labels, labels)
         self.labels = labels[: MAX_CLASSES + 1]
-        if labels.dtype == object and sum(len(name.encode()) for name in self.labels) > MAX_CLASS_BYTES:
+        if labels.dtype == object and len("".join(self.labels).encode()) > MAX_CLASS_BYTES:
             raise InputError(
                 f"The label's distinct values in {where} take more than {MAX_CLASS_BYTES >> 20} MiB, which is the "
                 "limit on the names of classes. Check that it is the right column, or shorten them."
             )
+
+    def _has_too_many_classes(self) -> bool:
+        if (labels := self.labels) is None or len(labels) <= MANY_CLASSES:
+            return False
+        return len(labels) > MAX_CLASSES or (labels.dtype.kind == "f" and bool((labels % 1).any()))
 
     def few_groups(self) -> tuple[int, ...]:
         """Return all the query groups, sorted, or none if there are more than FEW_GROUPS."""
@@ -197,10 +204,11 @@ class Profile:
         if self.labels is None:
             return
         is_text = self.labels.dtype == object
-        if (task == "classify" or (is_text and task is None)) and len(self.labels) > MAX_CLASSES:
+        if (task == "classify" or (is_text and task is None)) and self._has_too_many_classes():
+            most = f"{MAX_CLASSES:,} distinct values" if len(self.labels) > MAX_CLASSES else ""
             raise InputError(
-                f"The label has more than {MAX_CLASSES:,} distinct values, which is the limit on classes. "
-                "If it is a quantity, use a regressor (--task regress)."
+                f"The label has more than {most or f'{MANY_CLASSES:,} distinct fractions'}, which is too many classes. "
+                f"{QUANTITY_ADVICE}"
             )
         if is_text and task in ("regress", "rank"):
             raise InputError(f"To {task}, the label must be a number, but it holds {listing(self.labels)}.")
@@ -261,6 +269,8 @@ class Profile:
             "If their differences matter, subtract an offset, or make it a date or a category."
             for name in sorted(self.blurred)
         ]
+        if len(schema.classes) > MANY_CLASSES:
+            remarks.append(f"There are {len(schema.classes):,} classes, each with trees of its own. {QUANTITY_ADVICE}")
         return remarks
 
     def check_against(self, schema: Schema, what: str) -> None:

@@ -28,7 +28,7 @@ class Scorer:
         self.model, self.outputs, self.unseen = model, outputs, Counter[str]()
         self.blank = [model.blank(output) for output in outputs]  # empty, but of the right type and shape
         row_bytes = sum(blank.itemsize * int(np.prod(blank.shape[1:])) for blank in self.blank)
-        self.is_slow = any(output.kind == "shap" for output in outputs)
+        self.is_slow = any(output.kind in ("shap", "interactions") for output in outputs)
         self.most_rows = max(min(STEP_BYTES // max(row_bytes, 1), SHAP_ROWS if self.is_slow else 1 << 30), 1)
 
     def table(self, rows: int = 0) -> ScoreTable:

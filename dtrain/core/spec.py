@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import json
+import logging
 import numbers
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -18,7 +19,7 @@ from dtrain.core.folds import Fold
 from dtrain.core.model import Model, task_of
 from dtrain.core.schema import Schema, Task
 from dtrain.core.wire import pack
-from dtrain.errors import InputError
+from dtrain.errors import InputError, listing
 from dtrain.system import gpu
 
 if TYPE_CHECKING:  # it imports Arrow, which a rank can do without
@@ -37,6 +38,17 @@ _VARIANTS: list[dict[str, Any]] = [
 
 
 @dataclass(frozen=True)
+class Native:
+    """What `train` adds to a fit. Its booster is a plain one, and its functions take XGBoost's own matrix."""
+
+    eval_names: Sequence[str]
+    objective: Callable[..., Any] | None
+    metric: Callable[..., Any] | None
+    maximize: bool | None
+    feature_names: Sequence[str] | None  # for an input that has none
+
+
+@dataclass(frozen=True)
 class FitSpec:
     task: Task | None  # None: as the label suggests
     params: Mapping[str, Any]  # for XGBoost itself
@@ -52,6 +64,8 @@ class FitSpec:
     collective: Any  # an xgboost.collective.Config
     base: Model | None
     config: Mapping[str, Any]  # what `xgboost.set_config` has set in the caller's thread
+    native: Native | None = None
+    pruners: Sequence[Any] = ()  # callbacks that must run in the caller's process, and need no booster
     ranks: int | None = None  # how many workers train, each with a rank of its own; None: as the fit needs
     retries: int = 0
     held_out: tuple[float, float] | None = None  # the part of [0, 1) whose rows are held out as an evaluation set
@@ -63,7 +77,9 @@ class FitSpec:
     muted_features: tuple[int, ...] = ()  # no tree may split on them
 
     @classmethod
-    def of(cls, task: Task | None, given: Mapping[str, Any], base: Model | None = None) -> FitSpec:
+    def of(
+        cls, task: Task | None, given: Mapping[str, Any], base: Model | None = None, native: Native | None = None
+    ) -> FitSpec:
         """Sort an XGBoost estimator's parameters into the booster's own and the rest, and check them."""
         params = {name: value for name, value in given.items() if value is not None and name not in _IGNORED}
         metrics = params.pop("eval_metric", [])
@@ -74,14 +90,19 @@ class FitSpec:
         config = xgboost.get_config()
         threads = max(threads, 0) or config["nthread"]
         objective = params.pop("objective") if callable(params.get("objective")) else None
+        callbacks = list(params.pop("callbacks", ()))
+        # Optuna's callback holds a trial, of which a rank would only get a copy that never reports back.
+        pruners = [each for each in callbacks if any(k.__module__.startswith("optuna") for k in type(each).__mro__)]
         if task is None and "objective" in params:
             task = task_of(str(params["objective"]))
         spec = cls(
             task=task,
             rounds=_count("n_estimators", params.pop("n_estimators", 100), least=0),
             metrics=list(metrics) if isinstance(metrics, list | tuple) else [metrics],
-            objective=objective,
-            callbacks=list(params.pop("callbacks", ())),
+            objective=native.objective if native else objective,
+            callbacks=[each for each in callbacks if each not in pruners],
+            pruners=pruners,
+            native=native,
             early_stopping_rounds=_count("early_stopping_rounds", params.pop("early_stopping_rounds", 0), 0) or None,
             missing=None if np.isnan(float(missing)) else float(missing),
             feature_types=params.pop("feature_types", None),
@@ -110,7 +131,7 @@ class FitSpec:
         if not all(isinstance(callback, xgboost.callback.TrainingCallback) for callback in self.callbacks):
             raise InputError("Each of callbacks must be an xgboost.callback.TrainingCallback.")
         try:
-            pack((self.callbacks, self.metrics, self.objective))
+            pack((self.callbacks, self.metrics, self.objective, self.native))
         except Exception as error:
             raise InputError(f"A callback, metric or objective can't be pickled for the workers: {error}") from None
         trial = {name: value for name, value in params.items() if name not in CONSTRAINTS}
@@ -123,7 +144,16 @@ class FitSpec:
             known = {name for variant in _VARIANTS for name in _known_names(variant)} | {"n_estimators", "eval_metric"}
             for name in sorted(unknown - known):
                 close = "".join(f" Did you mean {match!r}?" for match in difflib.get_close_matches(name, known, 1))
-                raise InputError(f"XGBoost has no parameter {name!r}.{close}")
+                if self.native is None:
+                    raise InputError(f"XGBoost has no parameter {name!r}.{close}")
+                logging.getLogger("dtrain").warning("XGBoost has no parameter %r, and ignores it.%s", name, close)
+
+    @property
+    def has_custom_metric(self) -> bool:
+        return any(map(callable, self.metrics)) or bool(self.native and self.native.metric)
+
+    def eval_name(self, number: int) -> str:
+        return self.native.eval_names[number] if self.native else f"validation_{number}"
 
     @property
     def max_bin(self) -> int:
@@ -163,6 +193,7 @@ class FitSpec:
             "updater=grow_colmaker": "grow_colmaker" in str(self.params.get("updater")),
             # Each rank would estimate the position bias, and scale the weights, from its own queries alone.
             "lambdarank_unbiased": str(self.params.get("lambdarank_unbiased")).lower() in ("true", "1"),
+            "ranking without qid": str(objective).startswith("rank:") and self.task != "rank",
             "a ranker's query weights": str(objective).startswith("rank:") and "weight" in roles,
             **{f"eval_metric={m}": str(m).startswith(("cox-", "ams@")) for m in self.metrics},
         }
@@ -211,6 +242,7 @@ class FitSpec:
         profile.check_labels(task)
         if self.base is None:
             schema = profile.schema(task, self.missing, self.feature_types)
+            schema = _plain(schema, profile, self.native.feature_names) if self.native else schema
         else:
             schema = self.base.with_missing(self.missing).schema
             schema = replace(schema, file=schema.file.filled_from(profile.file))
@@ -221,15 +253,12 @@ class FitSpec:
         params["objective"] = params["objective"] or _OBJECTIVES[task]
         if task == "classify":
             params.pop("num_class", None)
-            if len(schema.classes) > 2:
-                softmax = params["objective"] == "multi:softmax"
-                params |= {
-                    "objective": "multi:softmax" if softmax else "multi:softprob",
-                    "num_class": len(schema.classes),
-                }
-            elif params["objective"].startswith("multi:"):
-                params["objective"] = "binary:logistic"
-        return replace(self, task=task, params=params)._by_feature(schema, profile.offered), schema
+            if len(schema.classes) > 2 and params["objective"] != "multi:softmax":
+                params["objective"] = "multi:softprob"
+            if params["objective"].startswith("multi:"):
+                params["num_class"] = len(schema.classes)
+        offered = schema.columns if self.native and profile.names is None else profile.offered
+        return replace(self, task=task, params=params)._by_feature(schema, offered), schema
 
     def _by_feature(self, schema: Schema, offered: Sequence[str]) -> FitSpec:
         """Restate the parameters that speak of the caller's columns for the booster's features."""
@@ -244,6 +273,22 @@ class FitSpec:
             weights_by_feature=None if self.feature_weights is None else columns.weights(self.feature_weights),
             muted_features=muted_features(schema, constraints.get("monotone_constraints", inherited)),
         )
+
+
+def _plain(schema: Schema, profile: Profile, names: Sequence[str] | None) -> Schema:
+    """Return the schema of a booster that XGBoost can apply to the caller's columns as they are."""
+    text = [name for name, words in profile.text.items() if not words.declared]
+    if unusable := sorted({*schema.dates, *schema.left_out, *text}):
+        raise InputError(
+            f"Column {listing(unusable)} holds text or dates, which a plain booster can't take. "
+            "Convert it to a category or to numbers, or use one of the estimators, which do that themselves."
+        )
+    if names is None or list(names) == list(schema.columns):
+        return schema
+    if schema.named or len(set(names)) != len(schema.columns) or len(names) != len(schema.columns):
+        raise InputError(f"feature_names must be {len(schema.columns):,} different names, one for each column.")
+    coded = [name for name, column in zip(names, schema.columns, strict=True) if column in schema.coded]
+    return replace(schema, columns=list(names), named=True, coded=coded)
 
 
 def _count(name: str, value: Any, least: int) -> int:

@@ -6,14 +6,15 @@ import logging
 import os
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from dtrain.core.batch import Array
-from dtrain.core.checkpoint import Checkpoint, Progress
+from dtrain.core.checkpoint import Checkpoint, History, Progress
 from dtrain.core.spec import FitSpec
+from dtrain.core.user_errors import packed_cause, training_failed
 from dtrain.core.wire import pack
 from dtrain.errors import InputError
 from dtrain.job import threads
@@ -33,6 +34,8 @@ from dtrain.worker.session import Session
 
 logger = logging.getLogger("dtrain")
 
+OnRound = Callable[[Round], object]
+
 _STOPPING_SECONDS = 1.0  # for ranks to stop in step after an error, which keeps their matrices
 
 
@@ -41,7 +44,7 @@ class Follower:
     """How the caller follows a fit."""
 
     display: Display = field(default_factory=usual_display)
-    on_round: Callable[[Round], object] | None = None
+    on_round: OnRound | None = None
     verbose: bool | int = False  # log every so many rounds
     checkpoint_path: str | os.PathLike[str] | None = None
     job_name: str | None = None  # what others see in the list of jobs
@@ -58,6 +61,7 @@ class Boosting:
     async def boost(self, driver: Driver, spec: FitSpec, matrices: Matrices) -> Progress | None:
         """Return the finished booster, or None if the job has been given an error."""
         links, settings, resume = matrices.links, jsonable(spec.settings()), self.checkpoint
+        on_round, spec = _with_pruners(self._follower.on_round, spec.pruners), replace(spec, pruners=())
         if resume is not None:
             resume.check(matrices.digest, settings)
             if resume.rounds > spec.rounds:
@@ -79,12 +83,12 @@ class Boosting:
                 moment = Moment("boost", event.failure.round)
                 driver.end(wording.failure(links[event.rank].name, event.failure, None, None, moment), at_once=False)
             else:
-                self._round(driver, links[0], Round(event.index, event.seconds, event.metrics, rss_bytes))
+                self._round(driver, links[0], Round(event.index, event.seconds, event.metrics, rss_bytes), on_round)
 
         driver.on_event = on_event
         await driver.enter("boost", spec.rounds)
         driver.at(round=resume.rounds if resume else 0)
-        arguments = resume.progress if resume else None, self._follower.on_round is not None
+        arguments = resume.progress if resume else None, on_round is not None
         results = [
             link.run(
                 view.shards, in_rank.boost, spec, matrices.keys[link], *arguments, view, matrices.threads[link], group
@@ -111,13 +115,13 @@ class Boosting:
                 self._follower.on_checkpoint(latest)
             self._saved = latest
 
-    def _round(self, driver: Driver, leader: Link, done: Round) -> None:
+    def _round(self, driver: Driver, leader: Link, done: Round, on_round: OnRound | None) -> None:
         follower, attempt = self._follower, driver.attempt
         driver.recorder.report.rounds.append(done)
         driver.advance(done.index + 1, describe_metrics(done))
         if follower.verbose and done.metrics and done.index % int(follower.verbose) == 0:
             driver.caller.post(logger.info, "[%d] %s", done.index, describe_metrics(done))
-        if (on_round := follower.on_round) is None:
+        if on_round is None:
             return driver.at(round=done.index + 1)
 
         def ask() -> None:
@@ -135,6 +139,24 @@ class Boosting:
 
         driver.at(waits_for="on_round to return")
         return driver.caller.post(ask)
+
+
+def _with_pruners(on_round: OnRound | None, pruners: Sequence[Any]) -> OnRound | None:
+    """Return a function that also shows each round's metrics to these callbacks, as XGBoost would."""
+    history: History = {}
+
+    def each_round(done: Round) -> bool:
+        for name, metrics in done.metrics.items():
+            for metric, value in metrics.items():
+                history.setdefault(name, {}).setdefault(metric, []).append(value)
+        try:
+            stops = [pruner.after_iteration(None, done.index, history) for pruner in pruners]
+        except Exception as error:
+            message = f"A callback ended the fit in round {done.index}: {type(error).__name__}: {error}"
+            raise training_failed(message, packed_cause(error)) from error
+        return bool((on_round and on_round(done)) or any(stops))
+
+    return each_round if pruners else on_round
 
 
 async def _groups(driver: Driver, spec: FitSpec, links: Sequence[Link]) -> Sequence[dict[str, Any] | None]:

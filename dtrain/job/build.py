@@ -172,7 +172,7 @@ def _plan_memory(
             WorkerShare(link.name, link.address, *sizes, *on_gpu, merged_with=[x.name for x in team.members[1:]])
         )
         if need.least_bytes > info.room_bytes:
-            raise wording.cannot_fit(info, train.count(link), need.least_bytes)
+            raise wording.cannot_fit(info, train.count(link), need.least_bytes, memory.advice(spec, need))
         if device and need.gpu_least_bytes > device.total_bytes:
             raise wording.gpu_full(info, f"can't hold the {format_bytes(need.gpu_least_bytes)} that its rows need")
     driver.at(memory_advice=memory.advice(spec, next(iter(needs.values()))))

@@ -67,7 +67,7 @@ def cross_validate(cluster: Cluster, spec: FitSpec, data: Data, folds: int, foll
     placed, held, threads = drive(cluster, hold, "place", follower.display)
     try:
         # `on_round` must see the folds in order, and in the caller's thread.
-        in_turn = follower.on_round is not None or spec.on_gpu or cluster.on_gpu
+        in_turn = follower.on_round is not None or spec.pruners or spec.on_gpu or cluster.on_gpu
         return _fit_folds(cluster, spec, placed, folds, follower, 1 if in_turn else threads // (spec.ranks or 1))
     finally:
         held.release()

@@ -28,6 +28,7 @@ from dtrain.job.reading import read_ahead
 from dtrain.job.tasks import Tasks
 from dtrain.policy import wording
 from dtrain.policy.teams import Team, TeamBalance, teams_of
+from dtrain.read.collections import StreamedCollections
 from dtrain.read.encode import Encoder, Stream
 from dtrain.read.source import OnWorkers, Source, describe
 from dtrain.worker import datasets, partitions
@@ -89,25 +90,31 @@ async def place(
     teams = teams_of(links, merged=merged and not driver.cluster.on_gpu)
     shards, report = Shards(teams), driver.recorder.report
     report.data = report.data or describe(source)  # the first input is the job's main one
+    part_rows: list[int] = []
     if isinstance(source, OnWorkers):
-        profile, as_read = await _stage(driver, links, staging := Shards(teams), source, schema, check)
+        profile, as_read = await _stage(
+            driver, links, staging := Shards(teams), source, schema, check, part_rows.append
+        )
         stored = await _cut_again(teams, shards, profile, as_read) if profile.rows else []
         await asyncio.gather(*(link.request(datasets.release, staging.key) for link in links))
     else:
+        if isinstance(source, StreamedCollections):
+            source.on_part = lambda part: part_rows.append(part.shape[0])
         profile, as_read = await _send(driver, teams, shards, source, schema, check)
         stored = as_read
     if not profile.rows:
         raise InputError("The data has no rows." if schema is None else "An evaluation set or the data has no rows.")
     report.rows = report.rows or profile.rows
     digests = sorted((*slot.order, slot.digest) for _, slot in as_read)
-    return shards.placement(profile, xxhash.xxh3_64_intdigest(repr(digests).encode()), stored)
+    placement = shards.placement(profile, xxhash.xxh3_64_intdigest(repr(digests).encode()), stored)
+    return replace(placement, part_rows=part_rows)
 
 
 async def _send(
     driver: Driver, teams: Sequence[Team[Link]], shards: Shards, source: Stream, schema: Schema | None, check: Check
 ) -> tuple[Profile, Stored]:
     """Read rows in this process, and send each batch straight to its worker."""
-    balance, encoder, sizes = TeamBalance(teams), Encoder(schema), Counter[Link]()
+    balance, encoder, sizes = TeamBalance(teams), Encoder(schema, source.missing), Counter[Link]()
     if source.shape is not None:
         for link, share in balance.shares.items():
             _check_disk(link, int(share * source.shape[0] * source.shape[1] * 4))
@@ -140,19 +147,31 @@ def _check_disk(link: Link, size: int) -> None:
 
 
 async def _stage(
-    driver: Driver, links: Sequence[Link], shards: Shards, source: OnWorkers, schema: Schema | None, check: Check
+    driver: Driver,
+    links: Sequence[Link],
+    shards: Shards,
+    source: OnWorkers,
+    schema: Schema | None,
+    check: Check,
+    on_rows: Callable[[int], None],
 ) -> tuple[Profile, Stored]:
     """Have Dask tasks append each partition or file to a shard on whichever worker computes it."""
     tasks = await Tasks.prepare(driver, links, source)
     homes = {link.address: link for link in links}
     futures = await tasks.submit(
-        {x: partial(partitions.stage, tasks.open_source, schema, shards.on(x), x.address) for x in links}
+        {
+            x: partial(
+                partitions.stage, tasks.open_source, partial(Encoder, schema, source.missing), shards.on(x), x.address
+            )
+            for x in links
+        }
     )
     profile, stored = Profile(notes=set(tasks.notes)), []
     async for number, staged in tasks.results(futures):
         stored += [(homes[staged.worker], replace(slot, start=slot.start + profile.rows)) for slot in staged.slots]
         await driver.caller.call(profile.add, staged.profile, f"partition {number}")
         check(profile)
+        on_rows(staged.profile.rows)
     tasks.release()
     return profile, stored
 

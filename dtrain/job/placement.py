@@ -14,6 +14,7 @@ class Placement:
     digest: int  # the same for the same input, wherever its rows lie
     slots: Mapping[str, Sequence[Slot]]  # by the worker's address
     names: Mapping[str, str]  # of the workers, by address
+    part_rows: Sequence[int] = ()  # of each partition, if the rows came in partitions
 
     def rows(self, address: str) -> int:
         return sum(slot.rows for slot in self.slots.get(address, ()))

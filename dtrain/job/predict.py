@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import dask
@@ -10,15 +11,16 @@ import numpy as np
 from dtrain.core.batch import Array, rebatch
 from dtrain.core.model import Model
 from dtrain.core.output import Output, describe_unseen
+from dtrain.core.schema import Schema
 from dtrain.core.scorer import Scorer
 from dtrain.errors import InputError
 from dtrain.job.cluster import Cluster
 from dtrain.job.dataset import Dataset
 from dtrain.job.driver import Driver, drive
-from dtrain.job.link import Link
-from dtrain.job.score import score_batches, score_in_tasks, score_placed
+from dtrain.job.score import score_batches, score_in_tasks, score_placed, scorer_for_tasks
 from dtrain.job.tasks import scatter
 from dtrain.read.collections import Partitions, StreamedCollections
+from dtrain.read.columns import column_name
 from dtrain.read.encode import Encoder, Stream
 from dtrain.read.source import OnWorkers, Source, describe, open_source
 from dtrain.read.tables import Tables
@@ -43,9 +45,9 @@ def predict(cluster: Cluster | None, model: Model, output: Output, features: Any
         driver.recorder.report.data = describe(source)
         if is_lazy:
             assert isinstance(source, Partitions | StreamedCollections)
-            return await _as_collection(driver, scorer, source, encoder, features)
+            return await _as_collection(driver, scorer, source, encoder, features, margin)
         if not isinstance(source, OnWorkers):
-            return output.present((await score_stream(driver, scorer, source, encoder))[0], model.schema)
+            return output.present(await score_stream(driver, scorer, source, encoder), model.schema)
         tasks, futures, lengths = await score_in_tasks(driver, scorer, source)
         scorer.table().expect(2 * sum(lengths))  # the parts, and then the whole
         return np.concatenate(await tasks.gather(futures))
@@ -72,6 +74,21 @@ def predict(cluster: Cluster | None, model: Model, output: Output, features: Any
     return result
 
 
+def predict_matrix(cluster: Cluster, model: Model, output: Output, data: Dataset) -> Any:
+    """Return the scores of placed data as a Dask array, cut at the same rows as the collection that it came from."""
+    scorer, display = Scorer(model, [output]), usual_display()
+
+    async def score(driver: Driver) -> Any:
+        values = (await score_placed(driver, scorer, placement := await data.claim(driver)))[0]
+        parts = np.split(values, np.cumsum(placement.part_rows)[:-1].tolist())
+        return await _finished(driver, scorer, parts, None, None)
+
+    result = drive(cluster, score, "predict", display)
+    for remark in describe_unseen(scorer.unseen):
+        display.note(remark)
+    return result
+
+
 def _is_small(source: Source, scorer: Scorer) -> bool:
     """Whether the rows are in this process's memory, and take it a fraction of a second at most to score."""
     if not isinstance(source, Tables) or (size := source.count_rows_and_cells()) is None:
@@ -81,33 +98,54 @@ def _is_small(source: Source, scorer: Scorer) -> bool:
     return rows <= min(_SMALL_ROWS, scorer.most_rows) and cells <= _SMALL_CELLS and work <= _SMALL_ROWS_BY_TREES
 
 
-async def score_stream(driver: Driver, scorer: Scorer, source: Stream, encoder: Encoder) -> tuple[Array, list[Link]]:
-    """Send rows that this process reads to workers. Returns all their scores, and those workers."""
+async def score_stream(driver: Driver, scorer: Scorer, source: Stream, encoder: Encoder) -> Array:
+    """Send rows that this process reads to workers. Returns all their scores."""
     rows = source.shape[0] if source.shape else None
     table = scorer.table(rows or 0)
-    links = await score_batches(
-        driver, scorer, rebatch(source.pieces(encoder)), rows, lambda scores: table.add(scores[0])
-    )
-    return table.values, links
+    await score_batches(driver, scorer, rebatch(source.pieces(encoder)), rows, lambda scores: table.add(scores[0]))
+    return table.values
 
 
 async def _as_collection(
-    driver: Driver, scorer: Scorer, source: Partitions | StreamedCollections, encoder: Encoder, features: Any
+    driver: Driver,
+    scorer: Scorer,
+    source: Partitions | StreamedCollections,
+    encoder: Encoder,
+    features: Any,
+    margin: Any,
 ) -> Any:
-    """Leave each partition's scores on a worker, and return the collection that owns them."""
-    from dtrain.job.predictions import collection
+    """Return a lazy collection where the workers have all that they need. Otherwise score the rows now."""
+    from dtrain.job import predictions
 
     (output,), schema = scorer.outputs, scorer.model.schema
-    if isinstance(source, Partitions):
-        _, futures, lengths = await score_in_tasks(driver, scorer, source)
-    else:
+    if isinstance(source, StreamedCollections):
         indexes: list[Any] = []
         source.on_part = lambda part: indexes.append(getattr(part, "index", range(part.shape[0])))
-        values, links = await score_stream(driver, scorer, source, encoder)
-        lengths = [len(index) for index in indexes]
-        pieces = zip(np.split(values, np.cumsum(lengths)[:-1]), indexes, strict=True)
-        results = [output.present(part, schema, None if isinstance(index, range) else index) for part, index in pieces]
-        futures = await scatter(driver, links, results, "dtrain-prediction")
-    driver.presence.keep(futures)
-    like = source.graph.divisions, features, output, schema, scorer.blank[0]
-    return await driver.caller.call(collection, futures, lengths, *like)
+        values = await score_stream(driver, scorer, source, encoder)
+        pieces = zip(np.split(values, np.cumsum([len(index) for index in indexes])[:-1]), indexes, strict=True)
+        parts = [output.present(part, schema, None if isinstance(index, range) else index) for part, index in pieces]
+    elif source.graph.client_data() or not predictions.can_be_lazy(features, margin):
+        tasks, futures, lengths = await score_in_tasks(driver, scorer, source)
+        scorer.table().expect(sum(lengths))
+        parts = await tasks.gather(futures)
+    else:
+        _check_columns(features, schema)
+        score = await scorer_for_tasks(driver, scorer)
+        return await driver.caller.call(predictions.lazy, score, features, margin, scorer)
+    return await _finished(driver, scorer, parts, source.graph.divisions, features)
+
+
+def _check_columns(features: Any, schema: Schema) -> None:
+    """Refuse at once a collection that plainly lacks the model's columns."""
+    if hasattr(features, "columns"):
+        schema.positions([column_name(label) for label in features.columns], len(features.columns), "X")
+    elif features.ndim == 2 and not np.isnan(features.shape[1]):
+        schema.positions(None, features.shape[1], "X")
+
+
+async def _finished(driver: Driver, scorer: Scorer, parts: Sequence[Any], divisions: Any, like: Any) -> Any:
+    """Send each partition's scores to a worker, and return the collection that owns them."""
+    from dtrain.job import predictions
+
+    driver.presence.keep(futures := await scatter(driver, list(driver.links.values()), parts, "dtrain-prediction"))
+    return await driver.caller.call(predictions.finished, parts, futures, divisions, like, scorer)

@@ -12,6 +12,7 @@ from typing import Any
 
 import dask
 import distributed
+from dask.task_spec import Task
 
 from dtrain.job.cluster import Cluster
 from dtrain.net import client_side
@@ -81,6 +82,12 @@ def hold_for_data(cluster: Cluster, shard: str, addresses: Sequence[str]) -> Non
         homes = {(f"dtrain-data-{shard}", address): address for address in addresses}
         # A task that was tied to a worker would wait for ever once that had gone.
         distributed.fire_and_forget(_submit(cluster, homes, shard, may_move=True))
+
+
+def submit_urgent(cluster: Cluster, task: Task) -> distributed.Future:
+    """Submit a task that needs a thread only for an instant, ahead of those that wait."""
+    with in_own_span(), dask.annotate(priority=_PRIORITY):
+        return cluster.client.get({task.key: task}, task.key, sync=False)
 
 
 def in_own_span() -> AbstractContextManager[Any]:

@@ -6,6 +6,7 @@ import asyncio
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import distributed
 import numpy as np
@@ -16,8 +17,8 @@ from dtrain.core.folds import Fold
 from dtrain.core.output import Scores
 from dtrain.core.scorer import SHAP_ROWS, STEP_BYTES, Scorer
 from dtrain.core.slots import Slot, slices
-from dtrain.core.wire import pack, pack_call
-from dtrain.job import admit
+from dtrain.core.wire import Blob, pack, pack_call
+from dtrain.job import admit, supply
 from dtrain.job.driver import Driver
 from dtrain.job.link import Link
 from dtrain.job.pipeline import Pipeline
@@ -29,7 +30,9 @@ from dtrain.policy.balance import Balance
 from dtrain.policy.estimate import IDLE_RANK_BYTES
 from dtrain.rank import score as in_rank
 from dtrain.read.source import OnWorkers
+from dtrain.version import versions
 from dtrain.worker import partitions
+from dtrain.worker.lazy import PartitionScorer
 from dtrain.worker.session import Session
 
 _MOST_UNDER_WAY = 12
@@ -38,8 +41,8 @@ _MODEL_COPIES = 6  # what a rank takes while it loads a model, as a multiple of 
 
 async def score_batches(
     driver: Driver, scorer: Scorer, batches: Iterator[Batch], rows: int | None, deliver: Callable[[list[Array]], None]
-) -> list[Link]:
-    """As `Scorer.here`, but batches go straight through the workers to their ranks. Returns those workers."""
+) -> None:
+    """As `Scorer.here`, but batches go straight through the workers to their ranks."""
     links = await admit.join_for_work(driver, driver.cluster.on_gpu)
     links = [link for link in links if link.info.load == links[0].info.load]  # the least busy
     links = links if rows is None else links[: max(rows // (SHAP_ROWS if scorer.is_slow else FIRST_ROWS), 1)]
@@ -55,7 +58,6 @@ async def score_batches(
         for part in slices(batch, scorer.most_rows):
             await hand_over(await scoring.add(balance.choose(part.rows).run([], in_rank.score, part, scorer.outputs)))
     await hand_over(await scoring.finish())
-    return links
 
 
 async def score_placed(
@@ -96,8 +98,9 @@ async def score_in_tasks(
     links = await admit.join_for_work(driver, driver.cluster.on_gpu)
     await _prepare(driver, scorer, links)
     tasks = await Tasks.prepare(driver, links, source)
-    arguments = tasks.open_source, scorer.model.schema, scorer.outputs[0], scorer.blank[0], scorer.most_rows
-    futures = await tasks.submit(dict.fromkeys(links, partial(partitions.score, *arguments)), lengths=True)
+    futures = await tasks.submit(
+        dict.fromkeys(links, partial(_for_partitions(scorer), tasks.open_source)), lengths=True
+    )
     lengths = await tasks.gather(tasks.others.pop("length"))
     for findings in await asyncio.gather(*(link.request(Session.take_findings) for link in links)):
         for unseen, notes in findings:
@@ -108,13 +111,29 @@ async def score_in_tasks(
     return tasks, futures, lengths
 
 
+async def scorer_for_tasks(driver: Driver, scorer: Scorer) -> distributed.Future:
+    """Return the future of a function that scores a partition in any Dask task, now or later."""
+    await admit.join_for_work(driver, driver.cluster.on_gpu)
+    await driver.enter("predict", 1)
+    model, on_gpu = await driver.caller.call(pack, scorer.model), driver.cluster.on_gpu
+    function = PartitionScorer(driver.terms, versions(), model, _need_bytes(model), on_gpu, _for_partitions(scorer))
+    return await supply.as_future(driver, pack(function), "dtrain-model")
+
+
+def _for_partitions(scorer: Scorer) -> Callable[..., Any]:
+    return partial(partitions.score, scorer.model.schema, scorer.outputs[0], scorer.blank[0], scorer.most_rows)
+
+
+def _need_bytes(model: Blob) -> int:
+    return IDLE_RANK_BYTES + _MODEL_COPIES * len(model) + 4 * STEP_BYTES
+
+
 async def _prepare(driver: Driver, scorer: Scorer, links: Sequence[Link]) -> None:
     """Send the model to each worker. A rank is taken only when there are rows for it."""
     admit.keep_only(driver, [link.address for link in links])
     on_gpu = set(admit.on_device(driver, links, True)) if driver.cluster.on_gpu else set()
     await driver.enter("predict", 1)
     model = await driver.caller.call(pack, scorer.model)
-    need_bytes = IDLE_RANK_BYTES + _MODEL_COPIES * len(model) + 4 * STEP_BYTES
     for link in links:
         load = pack_call(f"{in_rank.__name__}:load", model, link.info.threads, link in on_gpu)
-        link.request(Session.prepare_to_score, load, Share(need_bytes, link.info.threads, capped=not on_gpu))
+        link.request(Session.prepare_to_score, load, Share(_need_bytes(model), link.info.threads, capped=not on_gpu))

@@ -87,6 +87,8 @@ def submit(
     try:
         if cluster.embedded:
             raise needs_lasting_cluster()
+        if spec.pruners:
+            raise InputError("Optuna's pruning callback needs this process, which a detached fit doesn't keep.")
         job = prepare(cluster, spec, data, evals, follower, resume, recorder)
         try:
             return drive(cluster, work, "fit", follower.display, recorder, recover)

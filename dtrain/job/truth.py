@@ -75,7 +75,7 @@ async def _score_in_step(
                 rows_behind[role] -= len(part)
 
     source.on_part = catch_up
-    values = (await score_stream(driver, scorer, source, Encoder(scorer.model.schema)))[0]
+    values = await score_stream(driver, scorer, source, Encoder(scorer.model.schema))
     for role, reader in readers.items():
         parts[role] += [part async for part in read_ahead(driver, reader)]
     index = None if indexes[0] is None else indexes[0].append(indexes[1:])

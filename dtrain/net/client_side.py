@@ -27,6 +27,11 @@ def cancellation(future: Future) -> FutureCancelledError | None:
     return future._state.exception if future.cancelled() else None
 
 
+async def states(client: Client, keys: list[str]) -> dict[str, str | None]:
+    """Ask the scheduler for the state of each task, which is None once it has forgotten it. No future keeps them."""
+    return dict(await client.scheduler.get_task_status(keys=keys))
+
+
 class Diversion:
     """Once begun, has a client's pool of connections dial `address_for(peer)` in place of each peer.
 

@@ -67,6 +67,7 @@ class Failure:
     text: str
     traceback: str = ""
     round: int | None = None  # the rank's own, since the driver hears of rounds late and only from one rank
+    cause: Blob | None = None  # for "raised", the packed type of the error
 
 
 LEFT = Failure("lost", "it has left the cluster")

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 from dask.utils import format_bytes
 
-from dtrain.core.profile import Profile
+from dtrain.core.profile import MANY_CLASSES, QUANTITY_ADVICE, Profile
 from dtrain.core.schema import Schema
 from dtrain.core.spec import OLD_XGBOOST, FitSpec
 from dtrain.net.messages import WorkerInfo
@@ -54,7 +54,9 @@ def page_cells(worker: WorkerInfo, rows: int, profile: Profile) -> int:
 
 
 def advice(spec: FitSpec, needs: Estimate) -> str:
-    """Return advice on the settings to lower, if histograms took most of a failed fit's memory."""
+    """Return advice on what to change, if classes or histograms took most of a failed fit's memory."""
+    if (classes := int(spec.params.get("num_class", 0))) > MANY_CLASSES:
+        return f"Every row needs memory for each of the {classes:,} classes. {QUANTITY_ADVICE}\n"
     if needs.histogram_bytes < max(needs.matrix_bytes, 32 << 20):
         return ""
     return (

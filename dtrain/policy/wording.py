@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from dask.utils import format_bytes as size
 
+from dtrain.core.user_errors import training_failed
 from dtrain.errors import (
     Cancelled,
     ClusterUnavailable,
@@ -93,7 +94,7 @@ def failure(name: str, what: Failure, info: WorkerInfo | None, sample: Sample | 
                 f"The rank on worker {name} {what.text} {moment}.\n{_RELEASED} The worker is still up."
             )
         case "raised":
-            error = TrainingFailed(f"Worker {name} failed {moment}: {what.text}\n{_RELEASED}")
+            error = training_failed(f"Worker {name} failed {moment}: {what.text}\n{_RELEASED}", what.cause)
     if what.traceback:
         error.add_note(f"From worker {name}:\n{what.traceback.rstrip()}")
     return error
@@ -125,11 +126,11 @@ def gpu_full(info: WorkerInfo, what: str, ending: str = "") -> OutOfMemory:
     )
 
 
-def cannot_fit(info: WorkerInfo, rows: int, least_bytes: int) -> DtrainError:
+def cannot_fit(info: WorkerInfo, rows: int, least_bytes: int, advice: str = "") -> DtrainError:
     return leaked(info, info.used_bytes) or OutOfMemory(
         f"Worker {info.name} can't fit its {rows:,} rows in its {size(info.budget_bytes)}: its rank needs at least "
         f"{size(least_bytes)}, and the worker itself uses {size(info.used_bytes)}.\n"
-        f"{_MORE_MEMORY} Fewer rows, classes or validation rows also need less."
+        f"{advice}{_MORE_MEMORY} Fewer rows, classes or validation rows also need less."
     )
 
 

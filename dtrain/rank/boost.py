@@ -68,7 +68,7 @@ def boost(
     `keys` are those of the training matrix and then of the evaluation sets. With `lockstep`, the driver says after
     each round whether to stop.
     """
-    if has_user_code := spec.callbacks or spec.objective or any(map(callable, spec.metrics)):
+    if has_user_code := spec.callbacks or spec.objective or spec.has_custom_metric:
         rank.note_user_modules()  # now as well as at the end, since a file may be replaced during the fit
     train, *evals = (rank.matrices[key].matrix for key in keys)
     train.set_info(feature_weights=np.empty(0) if spec.weights_by_feature is None else spec.weights_by_feature)
@@ -98,7 +98,7 @@ def boost(
         train,
         spec.rounds - rounds.done,
         evals=[(matrix, f"validation_{number}") for number, matrix in enumerate(evals)],
-        obj=None if spec.objective is None else _objective(rank, spec.objective),
+        obj=None if spec.objective is None else _objective(rank, spec.objective, is_native=spec.native is not None),
         verbose_eval=False,
         xgb_model=start,
         callbacks=[rounds],
@@ -143,11 +143,14 @@ def _set_metrics(booster: xgboost.Booster, configured: list[dict[str, Any]], no_
     booster.load_config(json.dumps(config))
 
 
-def _objective(rank: Rank, function: Callable[..., Any]) -> Callable[[Array, xgboost.DMatrix], Any]:
-    """Adapt an objective in scikit-learn's style."""
+def _objective(rank: Rank, function: Callable[..., Any], *, is_native: bool) -> Callable[[Array, xgboost.DMatrix], Any]:
+    """Mark an objective as the user's code, and adapt one in scikit-learn's style."""
     takes_weight = "sample_weight" in inspect.signature(function).parameters
 
     def objective(scores: Array, matrix: xgboost.DMatrix) -> Any:
+        if is_native:
+            with rank.pipe.user_code("the custom objective"):
+                return function(scores, matrix)
         label, weight = matrix.get_label(), matrix.get_weight()
         if weight.size and not takes_weight:
             raise TypeError("The data has weights, but the custom objective takes no `sample_weight`.")
@@ -172,12 +175,15 @@ class _Rounds(TrainingCallback):
         super().__init__()
         self._pipe, self._threads, self._spec, self._lockstep = rank.pipe, rank.threads, spec, lockstep
         grouped = spec.task == "rank"  # its metrics are means over groups, which XGBoost pools rightly
-        self._evaluations = [metrics.Evaluation(rank.pipe, matrix, grouped=grouped) for matrix in evals]
+        self._evaluations = [
+            metrics.Evaluation(rank.pipe, matrix, grouped=grouped, is_native=bool(spec.native)) for matrix in evals
+        ]
         self._custom = [m for m in spec.metrics if callable(m)]
         self._metrics, self._no_default = configured
         names = [metric["name"] for metric in self._metrics]
         self._pooled = {name: place for place, name in enumerate(names) if name in metrics.POOLED and not grouped}
-        self._stopping = [EarlyStopping(rounds=spec.early_stopping_rounds)] if spec.early_stopping_rounds else []
+        patience, maximize = spec.early_stopping_rounds, spec.native.maximize if spec.native else None
+        self._stopping = [EarlyStopping(rounds=patience, maximize=maximize)] if patience else []
         self.done = self._first = resume.rounds if resume else 0
         self._history: History = resume.history if resume else {}
         self._began = self._checkpoint_due = 0.0
@@ -224,8 +230,8 @@ class _Rounds(TrainingCallback):
         pipe, leads = self._pipe, collective.get_rank() == 0
         scores = {}
         for number, evaluation in enumerate(self._evaluations):
-            name = f"validation_{number}"
-            scores[name] = self._evaluate(model, evaluation, {m: log[-1] for m, log in evals_log.get(name, {}).items()})
+            name, logs = self._spec.eval_name(number), evals_log.get(f"validation_{number}", {})
+            scores[name] = self._evaluate(model, evaluation, {metric: log[-1] for metric, log in logs.items()})
             for metric, value in scores[name].items():
                 self._history.setdefault(name, {}).setdefault(metric, []).append(value)
         stop = self._run_hook([*self._spec.callbacks, *self._stopping], "after_iteration", model)
@@ -243,7 +249,7 @@ class _Rounds(TrainingCallback):
             if self._lockstep:
                 pipe.send()
                 stop |= unpack(pipe.receive())
-        if self._spec.callbacks or self._custom or self._lockstep:
+        if self._spec.callbacks or self._spec.has_custom_metric or self._lockstep:
             stop = self._agree(stop)
         self._began = time.perf_counter()
         return stop
@@ -267,8 +273,11 @@ class _Rounds(TrainingCallback):
             for name, place in self._pooled.items():
                 ordered.insert(place, (name, evaluation.pooled(name, predicted)))
         scores = dict(ordered)
-        if self._custom:
-            apply = evaluation.prepare_custom(model.predict(matrix, output_margin=self._spec.objective is not None))
+        if self._spec.has_custom_metric:
+            predicted = model.predict(matrix, output_margin=self._spec.objective is not None)
+            if self._spec.native and self._spec.native.metric:
+                return scores | evaluation.native(self._spec.native.metric, predicted)
+            apply = evaluation.prepare_custom(predicted)
             for metric in self._custom:
                 name = getattr(metric, "__name__", type(metric).__name__)
                 scores[name] = apply(metric, name)

@@ -4,6 +4,7 @@ import re
 import traceback
 from typing import Literal
 
+from dtrain.core.user_errors import packed_cause
 from dtrain.errors import InputError
 from dtrain.net.messages import Failure
 
@@ -29,4 +30,4 @@ def failure(error: BaseException, in_round: int | None) -> Failure:
     collective = name == "XGBoostError" and any(sign in text for sign in _COLLECTIVE)
     kind: Literal["peer", "raised"] = "peer" if collective else "raised"
     trace = "".join(traceback.format_exception(error)).split("\nStack trace:")[0]
-    return Failure(kind, f"{name}: {text}", trace, in_round)
+    return Failure(kind, f"{name}: {text}", trace, in_round, packed_cause(error))

@@ -7,11 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import xgboost
+from scipy import sparse
 from xgboost import collective
 
 from dtrain.core.batch import Array
@@ -98,8 +99,10 @@ def _cumulative(scores: Array, share: Array, weight: Array | None) -> tuple[Arra
 class Evaluation:
     """One evaluation set on one rank. Every rank must make the same calls in the same order."""
 
-    def __init__(self, pipe: Pipe, matrix: xgboost.DMatrix, *, grouped: bool) -> None:
+    def __init__(self, pipe: Pipe, matrix: xgboost.DMatrix, *, grouped: bool, is_native: bool) -> None:
         self.matrix, self._pipe, self._grouped = matrix, pipe, grouped
+        # A metric in XGBoost's own style may use the collective itself, so it runs on every rank.
+        self._gather = partial(gather, pipe, for_all=is_native)
 
     @cached_property
     def _label(self) -> Array:
@@ -128,18 +131,39 @@ class Evaluation:
 
     @cached_property
     def _gathered(self) -> tuple[int, Array, Array | None, Array]:
-        """This rank's number of real rows, and on the first rank all ranks' labels, weights and group sizes."""
+        """This rank's number of real rows, and as `gather` gives them all ranks' labels, weights and group sizes."""
         weight = self._weight
         padding = self.matrix.num_row() == 1 and weight is not None and not weight[0]
         rows = 0 if padding else self.matrix.num_row()
-        weights = gather(self._pipe, np.empty(0, np.float32) if padding or weight is None else weight)
-        sizes = gather(self._pipe, np.diff(self.matrix.get_uint_info("group_ptr"))[:rows].astype(np.int64))
-        return rows, gather(self._pipe, self._label[:rows]), weights if weights.size else None, sizes
+        weights = self._gather(np.empty(0, np.float32) if padding or weight is None else weight)
+        sizes = self._gather(np.diff(self.matrix.get_uint_info("group_ptr"))[:rows].astype(np.int64))
+        return rows, self._gather(self._label[:rows]), weights if weights.size else None, sizes
+
+    @cached_property
+    def _whole(self) -> xgboost.DMatrix:
+        """A matrix with all ranks' labels, weights, queries and bounds, but not their features."""
+        rows, label, weight, sizes = self._gathered
+        bounds = {name: self.matrix.get_float_info(name)[:rows] for name in ("label_lower_bound", "label_upper_bound")}
+        fields = {name: self._gather(values) for name, values in bounds.items()}
+        fields |= {"label": label, "weight": np.empty(0) if weight is None else weight, "group": sizes}
+        count = int(total(np.array([rows], np.int64))[0])
+        matrix = xgboost.DMatrix(sparse.csr_matrix((count, self.matrix.num_col()), dtype=np.float32))
+        matrix.set_info(**{name: values for name, values in fields.items() if values.size})
+        return matrix
+
+    def native(self, metric: Callable[..., Any], scores: Array) -> dict[str, float]:
+        """Apply a metric in XGBoost's own style, which returns a name and a value or a list of those, to all rows."""
+        matrix = self.matrix
+        if collective.is_distributed():
+            matrix, scores = self._whole, self._gather(scores[: self._gathered[0]])
+        with self._pipe.user_code("the custom metric"):
+            result = metric(scores, matrix)
+        return {name: float(value) for name, value in (result if isinstance(result, list) else [result])}
 
     def prepare_custom(self, scores: Array) -> Callable[[Callable[..., Any], str], float]:
         """Gather all ranks' rows, and return a function that applies a metric in scikit-learn's style to them."""
         rows, label, weight, sizes = self._gathered
-        scores = gather(self._pipe, scores[:rows])
+        scores = self._gather(scores[:rows])
 
         def by_group(metric: Callable[..., Any]) -> float:
             pairs = zip(*(np.split(values, np.cumsum(sizes)[:-1]) for values in (label, scores)), strict=True)

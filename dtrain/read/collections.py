@@ -25,13 +25,14 @@ from dtrain.read.tables import Parts, Tables, is_pandas
 FEATURES = "features"  # the name of the features in a graph, beside those of the roles
 
 
-@dataclass(frozen=True)
+@dataclass
 class Partitions:
     """Collections for the workers to compute, cut at the same rows."""
 
     graph: Graph
     columns: Sequence[str]  # the roles that are collections in the graph
     named: Mapping[str, str]  # the roles that are columns of the features
+    missing: float | None = None  # a value that is to be stored as NaN
 
 
 class StreamedCollections(Tables):

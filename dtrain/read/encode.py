@@ -24,6 +24,7 @@ _ROLE_NAMES = {"margin": "base margin", "lower": "lower bound", "upper": "upper 
 class Stream(Protocol):
     """Rows that this process can read, from the start, any number of times."""
 
+    missing: float | None  # a value that is to be stored as NaN
     shape: tuple[int, int] | None  # if it is known before reading
     progress: float | None  # the share read so far
 
@@ -45,10 +46,14 @@ class Encoder:
     """Encodes the pieces of one dataset, and profiles them as they pass.
 
     With a schema, only the model's columns are kept, and they are read as the model's types.
+    Cells that equal `missing` become NaN. So do infinite ones, if that is the model's missing value.
     """
 
-    def __init__(self, schema: Schema | None = None) -> None:
+    def __init__(self, schema: Schema | None = None, missing: float | None = None) -> None:
         self.schema = schema
+        self._missing = (
+            schema.missing if missing is None and schema and schema.missing in (np.inf, -np.inf) else missing
+        )
         self.profile = Profile()
 
     def select(self, names: Sequence[str] | None, width: int, where: str) -> Sequence[int]:
@@ -99,6 +104,7 @@ class Encoder:
                             zoned[position] = column.zoned
                     else:
                         x[position], special[position] = np.nan, _for_model(column, name, self.schema)
+        self._blank_missing(x)
         present = np.full(len(x), x.shape[1])
         low, high = x.min(axis=1), x.max(axis=1)
         if len(gaps := np.flatnonzero(np.isnan(low))):
@@ -129,6 +135,7 @@ class Encoder:
         with np.errstate(over="ignore"):
             single = x.astype(np.float32)
         single.sum_duplicates()
+        self._blank_missing(single.data)
         for entry in np.flatnonzero(np.isinf(single.data))[:1]:
             row = int(np.searchsorted(single.indptr, entry, side="right")) - 1
             raise _not_finite(origin.row(row), f"f{single.indices[entry]}", x[row, single.indices[entry]])
@@ -139,6 +146,10 @@ class Encoder:
         batch = Batch(None, single, {}, _roles(roles, origin))
         self.profile.add(Profile.of(batch, None, self.profile), origin.name)
         return batch
+
+    def _blank_missing(self, values: Array) -> None:
+        if self._missing is not None:
+            values[values == np.float32(self._missing)] = np.nan
 
 
 def _for_model(column: Coded, name: str, schema: Schema | None) -> Coded:

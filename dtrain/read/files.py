@@ -82,6 +82,7 @@ class FileSource:
             if not isinstance(column, str | int):
                 raise InputError(f"With files, the {role} must be a column's name or position.")
         self.shape: tuple[int, int] | None = None
+        self.missing: float | None = None
         self.progress: float | None = 0
         self.options, self._first = options, first
         self._request = Request(roles, options.drop, options.categorical, keep)

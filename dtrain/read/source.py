@@ -19,12 +19,13 @@ from dtrain.read.tables import Tables
 _NAMED_PATHS = 3
 
 
-@dataclass(frozen=True)
+@dataclass
 class WorkerFiles:
     """Files that the workers list and read themselves."""
 
     options: Files
     roles: Mapping[str, Any]
+    missing: float | None = None  # a value that is to be stored as NaN
 
 
 OnWorkers: TypeAlias = Partitions | WorkerFiles  # rows that Dask tasks compute or read
@@ -45,9 +46,14 @@ def roles_of(
     return {role: value for role, value in roles.items() if value is not None}
 
 
-def open_source(features: Any, roles: Mapping[str, Any], name: str = "X") -> Source:
+def open_source(features: Any, roles: Mapping[str, Any], name: str = "X", missing: float | None = None) -> Source:
     """Check what can be checked at once. `roles` holds a column or a column's name for the label and so on."""
-    roles = {role: value for role, value in roles.items() if value is not None}
+    source = _open(features, {role: value for role, value in roles.items() if value is not None}, name)
+    source.missing = missing
+    return source
+
+
+def _open(features: Any, roles: Mapping[str, Any], name: str) -> Source:
     listed = features if isinstance(features, list | tuple) and features else [features]
     if all(isinstance(item, str | os.PathLike) for item in listed):
         features = Files(listed)

@@ -44,6 +44,7 @@ class Tables:
         self.name, self._strict_index = name, strict_index
         self.on_part: Callable[[Any], None] = lambda table: None
         self.progress: float | None = None
+        self.missing: float | None = None
         self.shape: tuple[int, int] | None = None
         self._named = {role: value for role, value in roles.items() if isinstance(value, str)}
         self._roles = {

@@ -9,7 +9,10 @@ from typing import Any
 import distributed
 from dask.task_spec import Task
 
+from dtrain.core.wire import unpack
+from dtrain.errors import WorkerLost
 from dtrain.net import worker_side
+from dtrain.worker import inbox
 
 
 def task(key: Any, function: Callable[..., Any], *args: Any) -> Task:
@@ -40,3 +43,15 @@ def run_partition(session: str, *parts: Any) -> Any:
     if supervisor is None or (own := supervisor.sessions.get(session)) is None:
         raise ConnectionError("the job has ended on this worker, so Dask can't compute its result (again)")
     return own.run_task(*parts)
+
+
+def receive(key: str, seconds: float) -> Any:
+    """Return the value that the client hands to this task, without taking a thread while it waits."""
+    distributed.secede()
+    try:
+        return unpack(inbox.receive(distributed.get_worker().address, key, seconds))
+    except TimeoutError:
+        raise WorkerLost(
+            f"No worker has the model, and the client that predicted didn't send it within {seconds:g} s.\n"
+            "It has been closed or suspended. Predict again."
+        ) from None

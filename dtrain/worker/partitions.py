@@ -45,9 +45,11 @@ class OnDisk:
     slot: Slot
 
 
-def tables(roles: Sequence[str], named: Mapping[str, str], number: int, features: Any, *columns: Any) -> Stream:
+def tables(roles: Sequence[str], named: Mapping[str, str], number: int | None, features: Any, *columns: Any) -> Stream:
     given = {**named, **dict(zip(roles, columns, strict=True))}
-    return Tables(features, given, f"partition {number} of X", strict_index=True)
+    return Tables(
+        features, given, "a partition of X" if number is None else f"partition {number} of X", strict_index=True
+    )
 
 
 def find_files(options: Files, session: Session) -> tuple[list[tuple[File, File | None]], list[str]]:
@@ -62,10 +64,15 @@ def one_file(options: Files, roles: Mapping[str, Any], pair: Blob) -> Stream:
 
 
 def stage(
-    open_source: Callable[..., Stream], schema: Schema | None, shard: str, worker: str, session: Session, *parts: Any
+    open_source: Callable[..., Stream],
+    new_encoder: Callable[[], Encoder],
+    shard: str,
+    worker: str,
+    session: Session,
+    *parts: Any,
 ) -> Staged | OnDisk:
     """Append a partition to this worker's shard, from which `assemble` later takes its rows."""
-    encoder = Encoder(schema)
+    encoder = new_encoder()
     slots = []
     for items in cut(open_source(*parts).pieces(encoder), by_group=False):
         slots += session.from_task(datasets.append(session, shard, items))
@@ -116,11 +123,11 @@ async def assemble(
 
 
 def score(
-    open_source: Callable[..., Stream],
     schema: Schema,
     output: Output,
     blank: Array,
     most_rows: int,
+    open_source: Callable[..., Stream],
     session: Session,
     *parts: Any,
 ) -> Any:

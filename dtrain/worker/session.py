@@ -13,7 +13,7 @@ import traceback
 from collections.abc import Callable, Container, Coroutine, Sequence
 from contextlib import ExitStack
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from dtrain.core.wire import Blob, unpack
 from dtrain.net import worker_side
@@ -31,9 +31,19 @@ class Failed(Exception):
     """Raised by a request to end its session with a particular `Failure`, which is its one argument."""
 
 
+class Peer(Protocol):
+    """The other end of a session: a `Channel`, or an object of the worker's own."""
+
+    heard_at: float
+
+    def post(self, message: object, /) -> None: ...
+
+    def post_urgent(self, message: object, /) -> None: ...
+
+
 class Session:
     def __init__(
-        self, resources: Resources, channel: Channel, terms: Terms, holds: Container[str], on_change: Callable[[], None]
+        self, resources: Resources, channel: Peer, terms: Terms, holds: Container[str], on_change: Callable[[], None]
     ) -> None:
         self.resources, self.terms, self.is_open = resources, terms, True
         self.holds = holds  # the shards for which a Dask task keeps the worker busy
@@ -249,11 +259,18 @@ class Session:
     def run_task(self, *parts: Any) -> Any:
         """Run the registered function, in a Dask task's thread."""
         assert self._task_function is not None
+        return self.guarded(unpack(self._task_function), *parts)
+
+    def guarded(self, function: Callable[..., Any], *parts: Any) -> Any:
+        """Call `function(session, *parts)` in a Dask task's thread. If it raises `Failed`, so the session does."""
         try:
-            return unpack(self._task_function)(self, *parts)
+            return function(self, *parts)
         except Failed as error:
-            self._loop.call_soon_threadsafe(self.fail, _failure(error))
+            asyncio.run_coroutine_threadsafe(self._fail_soon(_failure(error)), self._loop).result()
             raise ConnectionError("the job has ended on this worker") from None
+
+    async def _fail_soon(self, failure: Failure) -> None:
+        self.fail(failure)
 
     def from_task(self, work: Coroutine[Any, Any, T]) -> T:
         """Await `work` from a Dask task's thread, for no longer than the session lasts."""

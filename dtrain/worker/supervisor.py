@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from distributed import Worker
 from distributed.comm import Comm
@@ -16,7 +17,7 @@ from dtrain.net.messages import TICK_SECONDS, Failure, Terms
 from dtrain.system import scratch
 from dtrain.worker.detached import DetachedFits
 from dtrain.worker.resources import Resources
-from dtrain.worker.session import Session
+from dtrain.worker.session import Peer, Session
 
 logger = logging.getLogger(__name__)
 
@@ -34,16 +35,21 @@ class Supervisor:
 
     async def serve(self, comm: Comm, terms: Terms) -> None:
         """Run one session until its connection closes."""
+        channel = Channel(comm, self.resources.clock)
+        with self.session(channel, terms) as session:
+            if terms.client is not None:
+                queue = tuple(filter(None, (each.queue_entry() for each in self.sessions.values())))
+                channel.post_urgent(self.resources.describe(session.budget_bytes, session.sample(), queue))
+            await channel.run(session.hear)
+
+    @contextmanager
+    def session(self, peer: Peer, terms: Terms) -> Iterator[Session]:
         resources = self.resources
-        channel = Channel(comm, resources.clock)
-        session = self.sessions[terms.id] = Session(resources, channel, terms, self.holds, self._announce_change)
+        session = self.sessions[terms.id] = Session(resources, peer, terms, self.holds, self._announce_change)
         if self._ticker is None or self._ticker.done():
             self._ticker = asyncio.create_task(self._keep_time())
         try:
-            if terms.client is not None:
-                queue = tuple(filter(None, (each.queue_entry() for each in self.sessions.values())))
-                channel.post_urgent(resources.describe(session.budget_bytes, session.sample(), queue))
-            await channel.run(session.hear)
+            yield session
         finally:
             if self.sessions.get(terms.id) is session:  # or the job has already connected again
                 del self.sessions[terms.id]

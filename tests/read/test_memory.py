@@ -123,7 +123,7 @@ def test_limits_are_refused_without_reading_everything(solo):
 
     with pytest.raises(InputError, match="more than 100,000 categories"):
         solo.fit(DaskXGBRegressor(), endless(lambda n: pa.record_batch({"w": (n // 2).astype(str), "y": n})), "y")
-    with pytest.raises(InputError, match="more than 1,000 distinct"):
+    with pytest.raises(InputError, match="more than 100,000 distinct"):
         solo.fit(DaskXGBClassifier(), endless(lambda n: pa.record_batch({"x": n, "y": n})), "y")
     with pytest.raises(InputError, match="limit for dense data"):
         solo.fit(DaskXGBRegressor(), np.zeros((2, profile.MAX_COLUMNS + 1)), [0, 1])
