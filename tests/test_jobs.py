@@ -12,7 +12,7 @@ from dataclasses import asdict
 from datetime import UTC, datetime, timedelta
 
 import pytest
-from harness import cli, eventually, table
+from harness import HOG, cli, eventually, table
 
 import dtrain
 from dtrain import DaskXGBClassifier
@@ -99,7 +99,7 @@ def test_cancel_stops_another_process_and_says_who_asked(rig, trainer, tmp_path)
 
 def test_a_queued_job_names_those_ahead_and_is_cancelled_alone(rig, trainer):
     with ThreadPoolExecutor() as pool:
-        first = pool.submit(trainer.fit, DaskXGBClassifier(n_estimators=10**6, max_depth=1), X, y, name="first")
+        first = pool.submit(trainer.fit, DaskXGBClassifier(n_estimators=10**6, **HOG), X, y, name="first")
         running = boosting(trainer, "first")
         try:
             with rig.trainer(timeout=4) as hasty, pytest.raises(dtrain.FitTimeout, match=f"job {running.id} .'first'"):

@@ -28,7 +28,18 @@ def test_headerless_tsv_on_a_cluster(rig, folder):
     pd.concat([y, X], axis=1).to_csv(folder / "train.tsv", sep="\t", header=False, index=False)
     X.to_csv(folder / "bare.tsv.gz", sep="\t", header=False, index=False)
     done = ok(
-        "fit", "train.tsv", "--label", 0, "--scheduler-file", rig.file, "-p", "n_estimators=3", "--json", cwd=folder
+        "fit",
+        "train.tsv",
+        "--label",
+        0,
+        "--scheduler-file",
+        rig.file,
+        "-p",
+        "n_estimators=3",
+        "--ranks",
+        3,
+        "--json",
+        cwd=folder,
     )
     report = json.loads(done.stdout)
     assert (report["status"], report["rows"], len(report["workers"])) == ("ok", ROWS, 3)
