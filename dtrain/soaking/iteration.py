@@ -97,10 +97,8 @@ class Workload:
             yield open_source(self.features, self.roles)
         elif turn.kind == "named":
             trainer.place_roles(self.features, self.roles, Silent(), turn.name, expires_after="1h")
-            try:
-                yield trainer.dataset(turn.name)
-            finally:
-                trainer.drop_dataset(turn.name)
+            yield trainer.dataset(turn.name)
+            trainer.drop_dataset(turn.name)  # after a failure, the soak drops it
         else:
             with trainer.place_roles(self.features, self.roles, Silent()) as data:
                 yield data
