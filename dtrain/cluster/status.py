@@ -39,7 +39,7 @@ def status(cluster: Cluster) -> ClusterStatus:
             processes.append(ProcessStatus(f"worker {name}", address, mismatches.get(address, "no answer")))
             continue
         state, sample = "paused" if info.paused else "busy" if info.queue else "idle", info.sample
-        sizes = sample.worker_rss_bytes, sample.rank_rss_bytes, info.budget_bytes
+        sizes = sample.worker_rss_bytes, info.ranks_rss_bytes, info.budget_bytes
         processes.append(ProcessStatus(f"worker {name}", address, state, *sizes))
         if info.gpu is not None:
             processes.append(

@@ -15,7 +15,7 @@ from net.fingerprint import fingerprint
 import dtrain
 from dtrain.version import PROTOCOL, difference, versions
 
-FINGERPRINTS = {1: "4234c6a10259"}  # by protocol
+FINGERPRINTS = {1: "3ca1aff47153"}  # by protocol
 
 
 @pytest.fixture
