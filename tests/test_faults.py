@@ -525,7 +525,7 @@ def test_late_worker_is_awaited_and_shards_follow_capacity(new_rig):
     ("sabotage", "message"),
     [
         ("sys.modules['dtrain'] = None", "odd can't load dtrain"),
-        ("import dtrain.version as v; v.__version__ = '9'", r"odd has dtrain 9\+"),
+        ("import dtrain.version as v; v.PROTOCOL = 99", "odd has protocol 99"),
     ],
 )
 def test_worker_with_no_dtrain_or_another(rig, trainer, sabotage, message):

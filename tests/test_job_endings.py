@@ -8,7 +8,7 @@ import dask.array as da
 import distributed
 import pytest
 import xgboost
-from harness import at_phase, eventually, table
+from harness import HOG, at_phase, eventually, table
 
 import dtrain
 from dtrain.job import named, threads
@@ -98,7 +98,7 @@ def test_inner_job_is_not_stuck_behind_tasks_that_wait_for_the_outer_jobs_rank(n
 
     rig, others = new_rig(1), []
     with rig.trainer(timeout=30) as trainer, ThreadPoolExecutor() as pool:
-        trainer.fit(small(), X[:99], y[:99], on_round=on_round)
+        trainer.fit(small().set_params(**HOG), X, y, on_round=on_round)
         assert len(others[0].result()) == 900
 
 

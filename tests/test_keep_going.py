@@ -129,7 +129,8 @@ def test_named_dataset_serves_other_processes(rig, trainer, tmp_path):
         trainer.place(X, y, name="[b]ig")
     model = trainer.fit(DaskXGBClassifier(n_estimators=2), trainer.dataset("[b]ig"))
     same(model, trainer.fit(DaskXGBClassifier(n_estimators=2), X, y))
-    report = json.loads(cli("fit", "--dataset", "[b]ig", "-p", "n_estimators=2", "--json", *where, cwd=tmp_path).stdout)
+    arguments = ["--dataset", "[b]ig", "-p", "n_estimators=2", "--ranks", 3, "--json"]
+    report = json.loads(cli("fit", *arguments, *where, cwd=tmp_path).stdout)
     assert (report["matrix"], report["rows"], report["phases"]["place"]) == ("cached", ROWS, 0)
     assert "[b]ig     60,000" in cli("datasets", *where).stdout
     trainer.place(X[:9], y[:9], name="[b]ig", replace=True)

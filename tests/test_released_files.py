@@ -56,6 +56,7 @@ def test_checkpoint_of_partitions_whose_bins_have_since_changed(solo):
 
 def test_report(tmp_path):
     saved, report = json.loads((FOLDER / "report.json").read_text()), load_report(FOLDER / "report.json")
+    saved["workers"][0]["merged_with"] = []
     assert {name: report.to_dict()[name] for name in saved} == saved
     report.save_html(tmp_path / "page.html")
     assert "Trained 2 rounds" in (tmp_path / "page.html").read_text()

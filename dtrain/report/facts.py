@@ -46,7 +46,7 @@ class WorkerShare:
     estimate_bytes: int  # its rank's estimated peak
     gpu_budget_bytes: int | None = None
     gpu_estimate_bytes: int | None = None
-    merged_with: list[str] = field(default_factory=list)  # the names of those workers
+    merged_with: Sequence[str] = ()  # the names of those workers
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,7 @@ class DetachedFits:
         self.unconfirmed: set[str] = set()  # these jobs end with their submitter's session
         self.outcomes = Outcomes(resources.disk, resources.clock)
         self.deaths: deque[tuple[str, str]] = deque(maxlen=MOST_OUTCOMES)  # each job, and how its driver ended
+        resources.drivers_bytes = lambda: sum(driver.rss_bytes() for driver in list(self.drivers.values()))
 
     def is_idle(self) -> bool:
         return not (self.drivers or self.outcomes.kept)
@@ -76,8 +77,8 @@ def _fits(session: Session) -> DetachedFits:
 
 
 def _check_room(session: Session) -> None:
-    sizes = [max(driver.rss_bytes(), _DRIVER_BYTES) for driver in _fits(session).drivers.values()]
-    session.check_room(sum(sizes) + _DRIVER_BYTES, f"a process to drive a detached fit, beside {len(sizes)} others")
+    to_come = [max(_DRIVER_BYTES - driver.rss_bytes(), 0) for driver in _fits(session).drivers.values()]
+    session.check_room(sum(to_come) + _DRIVER_BYTES, f"a process to drive a detached fit, beside {len(to_come)} others")
 
 
 async def count_drivers(session: Session) -> int:

@@ -45,6 +45,7 @@ class Resources:
         self.host_bytes = host_bytes()
         self.gpu = next(iter(gpu.visible()), None)
         self.in_client = worker.address.startswith("inproc://")
+        self.drivers_bytes: Callable[[], int] = int  # the RSS of the processes that drive detached fits
         self._machine = machine.identity()
         self._process = psutil.Process()
 
@@ -55,14 +56,18 @@ class Resources:
         """Return the limit on the worker and its ranks together: the one asked for, or else the worker's own."""
         return min(asked or worker_side.memory_limit_bytes(self.worker) or self.host_bytes, self.host_bytes)
 
+    def used_bytes(self) -> int:
+        """Return what counts against the budget apart from the ranks."""
+        return self.rss_bytes() + self.drivers_bytes()
+
     def _room_bytes(self) -> int:
-        return self.budget_bytes() - self.rss_bytes()
+        return self.budget_bytes() - self.used_bytes()
 
     def note_cpu_use(self) -> None:
         self.activity.note(self.clock.now(), sum(self._process.cpu_times()[:2]))
 
     def is_short_of_memory(self) -> bool:
-        host, used = psutil.virtual_memory(), self.rss_bytes() + self.reservations.own_bytes()
+        host, used = psutil.virtual_memory(), self.used_bytes() + self.reservations.own_bytes()
         return bool(used > SAFE_SHARE * self.budget_bytes() or host.available < 0.05 * host.total)
 
     def metrics(self, core: ModuleType) -> Iterator[Any]:

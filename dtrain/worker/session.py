@@ -172,7 +172,7 @@ class Session:
 
     def _used_bytes(self) -> int:
         # A budget given for an embedded cluster isn't meant to cover the user's own process.
-        return 0 if self.resources.in_client and self.terms.memory_bytes else self.resources.rss_bytes()
+        return 0 if self.resources.in_client and self.terms.memory_bytes else self.resources.used_bytes()
 
     # Ranks
 
