@@ -92,9 +92,9 @@ def test_inner_job_is_not_stuck_behind_tasks_that_wait_for_the_outer_jobs_rank(n
         return len(dask_worker.extensions["dtrain"].resources.reservations.queue)
 
     def on_round(done):
-        others.append(pool.submit(trainer.predict, MODEL, LAZY))
+        others.append(pool.submit(lambda: trainer.predict(MODEL, LAZY).compute()))
         eventually(lambda: [*rig.client.run(queue_length).values()] == [2])
-        assert len(trainer.predict(MODEL, LAZY + 1)) == 900
+        assert len(trainer.place(LAZY + 1)) == 900
 
     rig, others = new_rig(1), []
     with rig.trainer(timeout=30) as trainer, ThreadPoolExecutor() as pool:

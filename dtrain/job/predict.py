@@ -45,7 +45,7 @@ def predict(cluster: Cluster | None, model: Model, output: Output, features: Any
         driver.recorder.report.data = describe(source)
         if is_lazy:
             assert isinstance(source, Partitions | StreamedCollections)
-            return await _as_collection(driver, scorer, source, encoder, features, margin)
+            return await _as_collection(driver, scorer, source, encoder, features)
         if not isinstance(source, OnWorkers):
             return output.present(await score_stream(driver, scorer, source, encoder), model.schema)
         tasks, futures, lengths = await score_in_tasks(driver, scorer, source)
@@ -107,12 +107,7 @@ async def score_stream(driver: Driver, scorer: Scorer, source: Stream, encoder: 
 
 
 async def _as_collection(
-    driver: Driver,
-    scorer: Scorer,
-    source: Partitions | StreamedCollections,
-    encoder: Encoder,
-    features: Any,
-    margin: Any,
+    driver: Driver, scorer: Scorer, source: Partitions | StreamedCollections, encoder: Encoder, features: Any
 ) -> Any:
     """Return a lazy collection where the workers have all that they need. Otherwise score the rows now."""
     from dtrain.job import predictions
@@ -124,14 +119,14 @@ async def _as_collection(
         values = await score_stream(driver, scorer, source, encoder)
         pieces = zip(np.split(values, np.cumsum([len(index) for index in indexes])[:-1]), indexes, strict=True)
         parts = [output.present(part, schema, None if isinstance(index, range) else index) for part, index in pieces]
-    elif source.graph.client_data() or not predictions.can_be_lazy(features, margin):
+    elif source.graph.client_data():  # which a lazy graph would carry through the scheduler
         tasks, futures, lengths = await score_in_tasks(driver, scorer, source)
         scorer.table().expect(sum(lengths))
         parts = await tasks.gather(futures)
     else:
         _check_columns(features, schema)
         score = await scorer_for_tasks(driver, scorer)
-        return await driver.caller.call(predictions.lazy, score, features, margin, scorer)
+        return await driver.caller.call(predictions.lazy, score, features, source, scorer)
     return await _finished(driver, scorer, parts, source.graph.divisions, features)
 
 

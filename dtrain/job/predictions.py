@@ -17,9 +17,10 @@ import dask.dataframe as dd
 import distributed
 import numpy as np
 import pandas as pd
-from dask.task_spec import Alias
+from dask.task_spec import Alias, Task, TaskRef
 
 from dtrain.core.scorer import Scorer
+from dtrain.read.collections import FEATURES, Partitions
 from dtrain.system import gpu
 
 
@@ -52,40 +53,37 @@ def finished(
     parts: Sequence[Any], futures: Sequence[distributed.Future], divisions: Any, like: Any, scorer: Scorer
 ) -> Any:
     """Return the collection of scores that this process has as `parts`, and the workers as `futures`."""
-    meta, graph = _meta(like, scorer), {future.key: future for future in futures}
-    if not isinstance(meta, np.ndarray):
-        return _direct(dd.from_graph(graph, meta, divisions, list(graph), "prediction"), lambda: parts)
-    name = f"prediction-{uuid.uuid4().hex}"
-    for number, future in enumerate(futures):
-        key = (name, number, *[0] * (meta.ndim - 1))
-        graph[key] = Alias(key, future.key)
-    chunks = tuple(map(len, parts)), *((size,) for size in meta.shape[1:])
-    return _direct(da.Array(graph, name, chunks, meta=meta), lambda: parts)
+    graph = {future.key: future for future in futures}
+    return _direct(_from_keys(graph, list(graph), tuple(map(len, parts)), divisions, like, scorer), lambda: parts)
 
 
-def can_be_lazy(features: Any, margin: Any) -> bool:
-    """Whether each partition of the features has its own of the margin."""
-    if margin is None or isinstance(features, da.Array):
-        return margin is None or (isinstance(margin, da.Array) and margin.chunks[0] == features.chunks[0])
-    return isinstance(margin, dd.Series | dd.DataFrame) and margin.divisions == features.divisions
-
-
-def lazy(score: distributed.Future, features: Any, margin: Any, scorer: Scorer) -> Any:
+def lazy(score: distributed.Future, features: Any, source: Partitions, scorer: Scorer) -> Any:
     """Return the collection whose tasks call the function that is in `score` on each partition."""
-    meta, margins = _meta(features, scorer), [] if margin is None else [margin]
-    if isinstance(features, da.Array):
-        axes = "ijkl"[: meta.ndim]
-        inputs = [features.rechunk({1: -1}), "ix", *(part for m in margins for part in (m, "im"[: m.ndim]))]
-        options = {"new_axes": dict(zip(axes[1:], meta.shape[1:], strict=True)), "concatenate": True}
-        made = da.blockwise(operator.call, axes, score, None, *inputs, meta=meta, token="prediction", **options)
-    else:
-        made = dd.map_partitions(operator.call, score, features, *margins, meta=meta, enforce_metadata=False)
+    if isinstance(features, dd.DataFrame) and not source.columns:  # so that Dask knows the two to be aligned
+        meta = _meta(features, scorer)
+        made = dd.map_partitions(operator.call, score, features, meta=meta, enforce_metadata=False)
+    else:  # from the source's own graph, which keeps each row with its margin
+        graph, name = source.graph, f"dtrain-prediction-{uuid.uuid4().hex}"
+        inputs = zip(*(graph.keys[each] for each in [FEATURES, *source.columns]), strict=True)
+        own = [Task((name, n), operator.call, *map(TaskRef, [score.key, *keys])) for n, keys in enumerate(inputs)]
+        tasks = {**graph.tasks, score.key: score, **{task.key: task for task in own}}
+        rows = features.chunks[0] if isinstance(features, da.Array) else (np.nan,) * len(own)
+        made = _from_keys(tasks, [task.key for task in own], rows, graph.divisions, features, scorer)
 
     def fetch_parts() -> Sequence[Any]:
         parts = made.to_delayed()
         return tuple(dask.compute(*getattr(parts, "flat", parts), scheduler=score.client.get, direct=True))
 
     return _direct(made, fetch_parts)
+
+
+def _from_keys(graph: Any, keys: list[Any], rows: Sequence[float], divisions: Any, like: Any, scorer: Scorer) -> Any:
+    if not isinstance(meta := _meta(like, scorer), np.ndarray):
+        return dd.from_graph(graph, meta, divisions, keys, "prediction")
+    name = f"prediction-{uuid.uuid4().hex}"
+    blocks = [Alias((name, number, *[0] * (meta.ndim - 1)), key) for number, key in enumerate(keys)]
+    chunks = tuple(rows), *((size,) for size in meta.shape[1:])
+    return da.Array(graph | {block.key: block for block in blocks}, name, chunks, meta=meta)
 
 
 def _meta(like: Any, scorer: Scorer) -> Any:

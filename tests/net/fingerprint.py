@@ -12,16 +12,20 @@ import typing
 
 from dtrain.core.model import Model
 from dtrain.core.wire import pack, unpack
+from dtrain.job import collect, submit
 from dtrain.job.placement import Placement
 from dtrain.net import messages
 from dtrain.net.channel import Channel
+from dtrain.report.records import FitReport
 from dtrain.worker import dask_tasks, partitions
 from dtrain.worker.install import install
+from dtrain.worker.lazy import PartitionScorer
 from dtrain.worker.session import Session
 
 # What travels without being named in a request's signature: packed as a blob, in a Dask task, or beneath the messages.
 _UNNAMED = [Model, Placement, install, pack, unpack, Channel._receive, partitions.tables, partitions.one_file]
-_UNNAMED += [dask_tasks.hold_worker, dask_tasks.run_partition]
+_UNNAMED += [dask_tasks.hold_worker, dask_tasks.run_partition, dask_tasks.receive]
+_UNNAMED += [submit.Order, collect.Result, FitReport, PartitionScorer, partitions.stage, partitions.score]
 
 
 def fingerprint():
