@@ -77,7 +77,7 @@ def _guards(bench: Bench, launcher: Launcher) -> None:
             return timeit(lambda: train(1001), number=1) - timeit(lambda: train(1), number=1)
 
         def ours(count: int) -> None:
-            trainer.fit(dtrain.DaskXGBClassifier(n_estimators=count, **params), data)
+            trainer.fit(dtrain.DaskXGBClassifier(n_estimators=count, **params), data, ranks=2)
 
         ours(1)
         stock = partial(xgboost.dask.train, client, params, matrix)
