@@ -1,19 +1,14 @@
 """Adds metrics to the `/metrics` page that Dask serves where `prometheus_client` is installed.
 
-It travels by value to the scheduler, so it may import only the standard library and that package.
+It travels to the scheduler as source, so it may import only the standard library and that package.
 """
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from types import ModuleType
 from typing import Any
-
-import cloudpickle
-
-cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
 
 def publish(address: str, families: Callable[[ModuleType], Iterable[Any]]) -> Callable[[], None]:
