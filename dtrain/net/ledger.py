@@ -1,6 +1,6 @@
 """The scheduler's record of dtrain's jobs: those that are under way, and the latest that have ended.
 
-It travels by value with the monitor, so it may import only the standard library. Every release of dtrain on a cluster
+It travels as source with the monitor, so it may import only the standard library. Every release of dtrain on a cluster
 shares the one ledger, so a record is JSON, and a change to this class needs a new `NAME`.
 
 A detached fit has two drivers in turn. The second one's records have `driven_at`, and once one of those has come the
@@ -11,17 +11,12 @@ from __future__ import annotations
 
 import json
 import logging
-import sys
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
-
-import cloudpickle
-
-cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
 NAME = "dtrain ledger 2"
 REMEMBERED_JOBS = 1000
