@@ -193,7 +193,7 @@ def too_few_workers(present: int, wanted: int, seconds: float) -> ClusterUnavail
 def none_answers(name: str, address: str, count: int) -> ClusterUnavailable:
     return ClusterUnavailable(
         f"None of the {count} workers answers, such as {name} at {address}.\n"
-        "They are frozen, or this machine can't reach them directly, which dtrain needs in order to send data."
+        "They are frozen, or neither this machine nor the scheduler can reach them."
     )
 
 
