@@ -143,6 +143,32 @@ class CrossValidationFacts(Facts):
 
 
 @dataclass(frozen=True)
+class Trial:
+    number: int
+    state: str  # "complete", "pruned" or "failed"
+    score: float  # at its best round
+    rounds: int
+    at_seconds: float  # when it ended
+    params: dict[str, Any]  # those that the search chose
+    message: str = ""  # why it failed
+
+
+@dataclass
+class SearchFacts(Facts):
+    kind = "tune"
+    metric: str = ""
+    maximises: bool = False
+    seconds: float = 0
+    trials: list[Trial] = field(default_factory=list)  # in the order in which they ended
+    best: Trial | None = None
+    fit: FitFacts | None = None  # the best trial's
+
+    def __repr__(self) -> str:
+        best = f", best {self.metric} {self.best.score:.5g}" if self.best else ""
+        return f"<SearchReport {self.status}: {len(self.trials)} trials{best}>"
+
+
+@dataclass(frozen=True)
 class Usage:
     pid: int
     rss_bytes: int

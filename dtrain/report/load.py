@@ -8,9 +8,9 @@ import cattrs
 
 from dtrain.errors import InputError
 from dtrain.report.facts import FORMAT_VERSION
-from dtrain.report.records import CrossValidationReport, FitReport, Report, SoakReport
+from dtrain.report.records import CrossValidationReport, FitReport, Report, SearchReport, SoakReport
 
-_KINDS: dict[str, type[Report]] = {each.kind: each for each in (FitReport, CrossValidationReport, SoakReport)}
+_KINDS: dict[str, type[Report]] = {each.kind: each for each in (FitReport, CrossValidationReport, SearchReport, SoakReport)}
 
 
 def load_report(path: str) -> Report:
@@ -24,4 +24,4 @@ def load_report(path: str) -> Report:
     except OSError as error:
         raise InputError(f"Can't read {path}: {error.strerror}.") from None
     except (json.JSONDecodeError, UnicodeError, KeyError, TypeError, cattrs.BaseValidationError):
-        raise InputError(f"{path} isn't a whole report, as --json prints for fit, cv or soak.") from None
+        raise InputError(f"{path} isn't a whole report, as --json prints for fit, cv, tune or soak.") from None

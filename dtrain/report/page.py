@@ -10,8 +10,10 @@ from typing import Any
 import jinja2
 
 from dtrain.report import tables
-from dtrain.report.facts import CrossValidationFacts, Facts, FitFacts, SoakFacts
+from dtrain.report.facts import CrossValidationFacts, Facts, FitFacts, SearchFacts, SoakFacts
 from dtrain.system.atomic import replacing
+
+_LEADING_TRIALS = 10
 
 
 @cache
@@ -45,6 +47,9 @@ def save_page(report: Facts, path: str | os.PathLike[str]) -> None:
     if isinstance(report, CrossValidationFacts):
         leading["Folds"] = tables.folds(report.scores)
         fit = report.fits[-1] if report.fits else None
+    if isinstance(report, SearchFacts):
+        leading["The leading trials"], fit = tables.trials(report, _LEADING_TRIALS), report.fit
+        leading["Failed trials"] = [["Trial", "Cause"], *([str(t.number), t.message] for t in report.trials if t.message)]
     page = render(
         "page.html",
         report=report,

@@ -7,14 +7,15 @@ import io
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TypeAlias
+from itertools import accumulate
+from typing import Any, TypeAlias
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 from matplotlib.ticker import MaxNLocator
 
-from dtrain.report.facts import CrossValidationFacts, Facts, FitFacts, SoakFacts
+from dtrain.report.facts import CrossValidationFacts, Facts, FitFacts, SearchFacts, SoakFacts, Trial
 from dtrain.report.svg import svg_text
 
 Chart: TypeAlias = Callable[[Axes], None]
@@ -39,6 +40,12 @@ def charts(report: Facts) -> dict[str, list[Chart]]:
             found["Memory"] = [partial(_soak_memory, report)]
             found["Time, threads and descriptors"] = [partial(_soak_time, report), partial(_soak_counts, report)]
         return found
+    if isinstance(report, SearchFacts):
+        if report.best is None or report.fit is None:
+            return found
+        found["Search"] = [partial(_search_progress, report)]
+        found["Score by parameter"] = [partial(_search_parameter, report, name) for name in report.best.params]
+        return found | {"The best trial's learning curves": charts(report.fit).get("Learning curves", [])}
     assert isinstance(report, FitFacts | CrossValidationFacts)
     fits = [report] if isinstance(report, FitFacts) else report.fits
     if fits and fits[-1].memory:
@@ -154,6 +161,32 @@ def _learning(fits: Sequence[FitFacts], metric: str, axes: Axes) -> None:
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     stopping = " of the rows that decide early stopping" * (len(fits) > 1) + " (dot: best round)"
     axes.set(title=metric + stopping * (fits[0].best_round is not None), xlabel="round")
+
+
+def _search_progress(report: SearchFacts, axes: Axes) -> None:
+    _trial_dots(report, axes, lambda trial: trial.at_seconds)
+    complete = [trial for trial in report.trials if trial.state == "complete"]
+    best = accumulate((trial.score for trial in complete), max if report.maximises else min)
+    axes.step([trial.at_seconds for trial in complete], list(best), where="post", color="black", label="best so far")
+    axes.set(title=report.metric, xlabel="seconds")
+
+
+def _search_parameter(report: SearchFacts, name: str, axes: Axes) -> None:
+    values = [trial.params.get(name) for trial in report.trials]
+    numbers = [value for value in values if isinstance(value, int | float) and not isinstance(value, bool)]
+    as_given = len(numbers) == len(values)
+    _trial_dots(report, axes, lambda trial: trial.params[name] if as_given else str(trial.params.get(name)), named=False)
+    if as_given and min(numbers) > 0 and max(numbers) > 20 * min(numbers):
+        axes.set_xscale("log")
+        axes.xaxis.set_major_formatter("{x:g}")
+    axes.set(xlabel=name, ylabel=report.metric)
+
+
+def _trial_dots(report: SearchFacts, axes: Axes, position: Callable[[Trial], Any], *, named: bool = True) -> None:
+    for state, colour in [("complete", "C0"), ("pruned", "silver")]:
+        if own := [trial for trial in report.trials if trial.state == state]:
+            scores = [trial.score for trial in own]
+            axes.plot(list(map(position, own)), scores, "o", color=colour, markersize=4, label=state * named)
 
 
 def _soak_memory(report: SoakFacts, axes: Axes) -> None:

@@ -10,18 +10,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from dtrain.report.facts import CrossValidationFacts, Facts, FitFacts, Memory, Recovery, Round, SoakFacts, WorkerShare
+from dtrain.report.facts import CrossValidationFacts, Facts, FitFacts, Memory, Recovery, Round, SearchFacts, SoakFacts, WorkerShare
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
-__all__ = ["CrossValidationReport", "FitReport", "Memory", "Recovery", "Report", "Round", "SoakReport", "WorkerShare"]
+__all__ = ["CrossValidationReport", "FitReport", "Memory", "Recovery", "Report", "Round", "SearchReport", "SoakReport", "WorkerShare"]
 
 
 class Report(Facts):
     def to_frame(self) -> pd.DataFrame:
-        """Return a frame with a row for each round, fold or iteration."""
+        """Return a frame with a row for each round, fold, trial or iteration."""
         from dtrain.report.frames import frame
 
         return frame(self)
@@ -53,6 +53,13 @@ class CrossValidationReport(CrossValidationFacts, Report):
     """Each fold's scores, and the report of its fit."""
 
     fits: Sequence[FitReport] = field(default_factory=list)
+
+
+@dataclass(repr=False)
+class SearchReport(SearchFacts, Report):
+    """Each trial of a search, and the report of the best one's fit."""
+
+    fit: FitReport | None = None
 
 
 @dataclass(repr=False)

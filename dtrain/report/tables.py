@@ -21,6 +21,7 @@ from dtrain.report.facts import (
     JobInfo,
     ProcessStatus,
     Round,
+    SearchFacts,
     SoakFacts,
 )
 
@@ -58,6 +59,12 @@ def verdict(report: Facts) -> str:
     if isinstance(report, CrossValidationFacts):
         folds = counted(len(report.fits), "fold")
         return f"{report.summary()} over {folds}" if report.status == "ok" else f"{report.status} in cross-validation"
+    if isinstance(report, SearchFacts):
+        states = Counter(trial.state for trial in report.trials)
+        others = "".join(f", {states[state]:,} {state}" for state in ("pruned", "failed") if states[state])
+        best = f"Best {report.metric} {report.best.score:.5g}" if report.best else "No model"
+        ending = "" if report.status == "ok" else f", until {report.status}"
+        return f"{best} after {counted(len(report.trials), 'trial')}{others}, in {report.seconds:.1f} s{ending}"
     assert isinstance(report, FitFacts)
     rounds = counted(report.rounds[-1].index + 1 if report.rounds else 0, "round")
     if report.status != "ok":
@@ -121,6 +128,20 @@ def growth(processes: Sequence[Growth]) -> Table:
 def folds(scores: Mapping[str, Sequence[float]]) -> Table:
     rows = enumerate(zip(*scores.values(), strict=True))
     return [["Fold", *scores]] + [[str(number), *(f"{value:.5g}" for value in values)] for number, values in rows]
+
+
+def trials(report: SearchFacts, most: int | None = None) -> Table:
+    """List a search's trials: those that ran to the end first, and the best of them first."""
+    sign, names = -1 if report.maximises else 1, list(dict.fromkeys(n for each in report.trials for n in each.params))
+    ordered = sorted(report.trials, key=lambda t: (("complete", "pruned", "failed").index(t.state), sign * t.score))
+    return [["Trial", report.metric, "Rounds", *names, "Outcome"]] + [
+        [
+            *(str(trial.number), "" if trial.state == "failed" else f"{trial.score:.5g}", str(trial.rounds)),
+            *(f"{value:.3g}" if isinstance(value := trial.params.get(name, ""), float) else str(value) for name in names),
+            trial.message or trial.state,
+        ]
+        for trial in ordered[:most]
+    ]
 
 
 def processes(found: Sequence[ProcessStatus]) -> Table:
