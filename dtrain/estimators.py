@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -17,9 +18,13 @@ import numpy as np
 import xgboost
 import xgboost.dask
 from sklearn import metrics
+from sklearn.utils import Tags, TransformerTags
 
+from dtrain import export
 from dtrain.cluster.current import current_client, on_client
+from dtrain.cluster.handover import Handover, client_of_search, is_pickling_for_joblib, note_cloning
 from dtrain.core.checkpoint import Checkpoint
+from dtrain.core.inputs import input_columns, input_importances
 from dtrain.core.model import Model
 from dtrain.core.output import Output
 from dtrain.core.schema import Task
@@ -47,6 +52,7 @@ else:
     _Base = object
 
 _ROLE_ARGUMENTS = itemgetter("y", "sample_weight", "base_margin", "qid", "label_lower_bound", "label_upper_bound")
+_NOT_PICKLED = ("_client", "_cluster", "_handover", "_model")
 _EVALUATION_ARGUMENTS = itemgetter("eval_set", "sample_weight_eval_set", "base_margin_eval_set", "eval_qid")
 
 
@@ -57,6 +63,7 @@ class Estimator(_Base):
     limits: Limits = Limits()
     report_: FitReport
     _cluster: Cluster | None = None
+    _handover: Handover | None = None  # only in a child process of joblib's
     _model: Model | None = None
 
     def fit(
@@ -153,16 +160,43 @@ class Estimator(_Base):
         """The leaf that each row reaches in each tree."""
         return self.predict_as("leaf", X, iteration_range=iteration_range)
 
-    def explain(self, X: Any, *, base_margin: Any = None, iteration_range: Any = None) -> Any:
-        """SHAP values, laid out as XGBoost's `pred_contribs`: a column for each feature, then the bias."""
-        return self.predict_as("shap", X, base_margin=base_margin, iteration_range=iteration_range)
+    def explain(self, X: Any, *, base_margin: Any = None, iteration_range: Any = None, as_frame: bool = False) -> Any:
+        """SHAP values, laid out as XGBoost's `pred_contribs`: a column for each of `transform`'s, then the bias.
+
+        With `as_frame`, they come as a frame that names those columns.
+        """
+        output, model = _output("shap", iteration_range), self.model
+
+        def work(cluster: Cluster | None) -> Any:
+            values = predict(cluster, model, output, X, base_margin)
+            return export.shap_frame(model, values, X) if as_frame else values
+
+        return self._on_cluster(work, needed=False)
+
+    def transform(self, X: Any) -> Any:
+        """Return the features as the booster sees them, as a frame: text as categories, dates spelled out, no IDs."""
+        return export.feature_frame(self.model.schema, X)
+
+    def fit_transform(self, X: Any, y: Any = None, **arguments: Any) -> Any:
+        """`fit`, then `transform`. scikit-learn expects this of all that has `transform`."""
+        return self.fit(X, y, **arguments).transform(X)
+
+    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+        """Return the names of the columns of `transform` and, but for the bias, of `explain`."""
+        return np.array(export.feature_names(self.model.schema), dtype=object)
+
+    def to_xgboost(self) -> xgboost.XGBModel:
+        """Return a plain XGBoost estimator that takes the frame of `transform`, and needs no dtrain.
+
+        A classifier predicts positions in its attribute `labels_`, which is this estimator's `classes_`.
+        """
+        return export.plain_estimator(self.model)
 
     def predict_as(
         self, kind: Any, X: Any, validate_features: bool = True, base_margin: Any = None, iteration_range: Any = None
     ) -> Any:
         """Columns are always matched by name where there are names, so `validate_features` has no effect."""
-        output = Output(kind, None if iteration_range is None else (int(iteration_range[0]), int(iteration_range[1])))
-        model = self.model
+        output, model = _output(kind, iteration_range), self.model
         return self._on_cluster(lambda cluster: predict(cluster, model, output, X, base_margin), needed=False)
 
     def _scored(self, metric: Callable[..., Any], X: Any, y: Any, sample_weight: Any) -> float:
@@ -208,7 +242,16 @@ class Estimator(_Base):
     def feature_names_in_(self) -> np.ndarray:
         if not self.model.schema.named:
             raise AttributeError("The model was trained on columns that have no names.")
-        return np.array(self.model.schema.columns, dtype=object)
+        return np.array(input_columns(self.model), dtype=object)
+
+    @property
+    def n_features_in_(self) -> int:
+        return len(input_columns(self.model))
+
+    @property
+    def feature_importances_(self) -> np.ndarray:
+        """A share for each of the caller's columns. A date's features count together, and an ID has none."""
+        return input_importances(self.model, self.importance_type)
 
     @property
     def client(self) -> Any:
@@ -232,10 +275,37 @@ class Estimator(_Base):
     def _on_cluster(self, work: Callable[[Any], Any], *, needed: bool) -> Any:
         if self._cluster is not None:
             return work(self.on_device(self._cluster))
-        return on_client(work, self._client, self.limits, on_gpu=gpu.wanted(self.device), may_start=needed)
+        with ExitStack() as stack:
+            client, handover = self._client or client_of_search(self), self._handover
+            if client is None and handover is not None and (needed or handover.is_reachable):
+                client = handover.connect(stack, self.limits.stall_timeout)
+            return on_client(work, client, self.limits, on_gpu=gpu.wanted(self.device), may_start=needed)
+
+    def __sklearn_clone__(self) -> Self:
+        clone: Self = super().__sklearn_clone__()
+        clone.__dict__.update(
+            {name: own for name, own in vars(self).items() if name in ("limits", "_client", "_handover")}
+        )
+        note_cloning(self, clone)
+        return clone
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags = TransformerTags(preserves_dtype=[])
+        return tags
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_client", "_cluster", "_model")}
+        """Leave out the cluster, unless joblib is sending this estimator to a child that must use it too."""
+        state = {name: own for name, own in vars(self).items() if name not in _NOT_PICKLED}
+        if is_pickling_for_joblib():
+            client = self._client or (None if self._handover else current_client() or client_of_search(self))
+            state |= {"limits": self.limits, "_handover": Handover.of(client) if client else self._handover}
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        if self._handover is not None and self._handover.is_home:
+            del self._handover
 
 
 class DaskXGBClassifier(Estimator, xgboost.dask.DaskXGBClassifier):
@@ -311,6 +381,10 @@ def from_recipe(recipe: Blob, fitted: Fitted) -> Estimator:
     usual = {each.task: each for each in (DaskXGBClassifier, DaskXGBRegressor, DaskXGBRanker)}
     estimator: Estimator = (kind or usual[fitted.model.schema.task])(**params)
     return estimator._take_fitted(fitted)
+
+
+def _output(kind: Any, iteration_range: Any) -> Output:
+    return Output(kind, None if iteration_range is None else (int(iteration_range[0]), int(iteration_range[1])))
 
 
 def _as_model(given: Any, task: Task) -> Model:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import numbers
 import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -146,7 +147,7 @@ class Trainer:
         X: Any,
         y: Any = None,
         *,
-        folds: int = 5,
+        folds: Any = 5,
         stratified: bool = True,
         groups: Any = None,
         sample_weight: Any = None,
@@ -166,10 +167,12 @@ class Trainer:
 
         A classifier's folds are stratified unless told otherwise. Rows with the same value in `groups`
         (in placed data, `qid`) stay in one fold. The estimator's `random_state` seeds the folds.
+        In place of a number, `folds` may be a scikit-learn splitter, or pairs of training and test rows' positions.
         """
         from dtrain.estimators import adopt, open_data
         from dtrain.job.boost import Follower
         from dtrain.job.crossval import cross_validate
+        from dtrain.job.splits import by_splitter
 
         spec = adopt(estimator).compile(xgb_model, feature_weights)
         spec = dataclasses.replace(spec, stratified=stratified, retries=retries, ranks=ranks)
@@ -177,6 +180,8 @@ class Trainer:
         data = open_data(
             spec, X, roles_of(y, sample_weight, base_margin, qid, label_lower_bound, label_upper_bound), "X"
         )
+        if not isinstance(folds, numbers.Integral):
+            folds = partial(by_splitter, self.cluster, folds, X, y, qid)
         return cross_validate(
             self.cluster, spec, data, folds, Follower(on_round=on_round, verbose=verbose or False, job_name=name)
         )
@@ -294,10 +299,18 @@ class Trainer:
         return self._bound(model).predict_as("proba", X, validate_features, base_margin, iteration_range)
 
     def explain(
-        self, model: Any, X: Any, *, base_margin: Any = None, iteration_range: tuple[int, int] | None = None
+        self,
+        model: Any,
+        X: Any,
+        *,
+        base_margin: Any = None,
+        iteration_range: tuple[int, int] | None = None,
+        as_frame: bool = False,
     ) -> Any:
         """As the model's own `explain`, on this cluster."""
-        return self._bound(model).explain(X, base_margin=base_margin, iteration_range=iteration_range)
+        return self._bound(model).explain(
+            X, base_margin=base_margin, iteration_range=iteration_range, as_frame=as_frame
+        )
 
     def _bound(self, model: Any) -> Estimator:
         from dtrain.estimators import adopt

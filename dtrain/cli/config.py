@@ -3,6 +3,7 @@
 import difflib
 import tomllib
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,21 +23,42 @@ output = "model.json"
 n_estimators = 500
 max_depth = 6
 """
+option = partial(click.option, "--config", metavar="PATH", help="Read options from this file, and not dtrain.toml.")
 
 
-def defaults(commands: Mapping[str, click.Command]) -> dict[str, dict[str, Any]]:
-    try:
-        settings = tomllib.loads(PATH.read_text("utf-8-sig"))
-    except FileNotFoundError:
+def add_option(command: click.Command) -> None:
+    """Give `--config` to a command, or to each command of a group. It is read before their other options."""
+    if isinstance(command, click.Group):
+        for each in command.commands.values():
+            add_option(each)
+    else:
+        option(is_eager=True, expose_value=False, callback=_load)(command)
+
+
+def _load(context: click.Context, _: click.Parameter, path: str | None) -> None:
+    root = context.find_root()
+    assert isinstance(root.command, click.Group)
+    found = defaults(root.command.commands, path or root.params["config"])
+    for name in context.command_path.removeprefix(root.command_path).split():
+        found = found.get(name, {})
+    context.default_map = found
+
+
+def defaults(commands: Mapping[str, click.Command], named: str | None = None) -> dict[str, dict[str, Any]]:
+    """Return each command's settings from the file that is `named`, or else from dtrain.toml if there is one."""
+    path = Path(named or PATH).expanduser()
+    if not named and not path.exists():
         return {}
+    try:
+        settings = tomllib.loads(path.read_text("utf-8-sig"))
     except (OSError, ValueError) as error:
-        raise InputError(f"Can't read {PATH}: {error}") from None
+        raise InputError(f"Can't read {path}: {error}") from None
     tables = {name: settings.pop(name) for name in commands if isinstance(settings.get(name), dict)}
-    _refuse_unknown(settings, [key for command in commands.values() for key in _parameters(command)])
+    _refuse_unknown(path, settings, [key for command in commands.values() for key in _parameters(command)])
     result: dict[str, dict[str, Any]] = {}
     for name, command in commands.items():
         parameters, own = _parameters(command), tables.get(name, {})
-        _refuse_unknown(own, list(parameters))
+        _refuse_unknown(path, own, list(parameters))
         shared = {key: value for key, value in settings.items() if _serves(_spelling(key), name, parameters)}
         if isinstance(command, click.Group):
             result[name] = {part: _values(shared | own, _parameters(each)) for part, each in command.commands.items()}
@@ -70,17 +92,17 @@ def _parameters(command: click.Command) -> dict[str, click.Parameter]:
         _spelling(name): parameter
         for parameter in command.params
         for name in [str(parameter.name), *parameter.opts]
-        if len(name) > 2
+        if len(name) > 2 and parameter.expose_value
     }
 
 
-def _refuse_unknown(settings: Mapping[str, Any], known: list[str]) -> None:
+def _refuse_unknown(path: Path, settings: Mapping[str, Any], known: list[str]) -> None:
     for key in settings:
         if _spelling(key) not in known:
             close = "".join(
                 f" Did you mean {match!r}?" for match in difflib.get_close_matches(_spelling(key), known, 1)
             )
-            raise InputError(f"{PATH} has an unknown key, {key!r}.{close} XGBoost's parameters go under [params].")
+            raise InputError(f"{path} has an unknown key, {key!r}.{close} XGBoost's parameters go under [params].")
 
 
 def _value(parameter: click.Parameter, value: Any) -> Any:

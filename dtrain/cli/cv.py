@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -29,24 +30,31 @@ if TYPE_CHECKING:
 @reporting.options
 def cv(**options: Any) -> None:
     """Cross-validate, sending the data once. --group keeps rows together in one fold."""
+    import numpy as np
+    import pyarrow as pa
+
     from dtrain.cli.plan import planned
     from dtrain.cli.score_files import prediction_table
     from dtrain.cli.writer import table_writer
     from dtrain.job.boost import Follower
     from dtrain.job.crossval import cross_validate
+    from dtrain.job.splits import by_time
     from dtrain.report import tables
     from dtrain.report.records import CrossValidationReport
 
     def validate(terminal: Terminal) -> CrossValidationReport:
-        with planned(options, group_ranks=False) as (cluster, spec, data, _), ExitStack() as stack:
+        with planned(options, terminal, group_ranks=False) as (cluster, spec, data, _), ExitStack() as stack:
             write = stack.enter_context(table_writer(options["output"])) if options["output"] else None
             follower = Follower(terminal, job_name=options["job_name"])
-            result = cross_validate(
-                cluster, replace(spec, stratified=options["stratify"]), data, options["folds"], follower
-            )
+            folds = options["folds"]
+            if options["time_column"]:
+                shares = [number / (folds + 1) for number in range(1, folds + 1)]
+                folds = partial(by_time, cluster, options["time_column"], shares)
+            result = cross_validate(cluster, replace(spec, stratified=options["stratify"]), data, folds, follower)
             if write is not None:
                 scores = result.predictions if result.proba is None else result.proba
-                write(prediction_table(result.model, {}, scores).append_column("fold", [result.folds]))
+                table = prediction_table(result.model, {}, scores).append_column("fold", [result.folds])
+                write(table.take(pa.array(np.arange(len(table)), mask=result.folds < 0)))  # an unscored row is empty
         return result.report
 
     def summarise(report: CrossValidationReport, terminal: Terminal) -> None:

@@ -49,7 +49,7 @@ def fit(**options: Any) -> None:
         from dtrain.job.fit import fit
 
         output = options["output"]
-        with planned(options, group_ranks=True) as (cluster, spec, data, evals):
+        with planned(options, terminal, group_ranks=True) as (cluster, spec, data, evals):
             follower = Follower(terminal, checkpoint_path=options["checkpoint"], job_name=options["job_name"])
             try:
                 fitted = fit(cluster, spec, data, evals, follower, options["resume"])
@@ -80,13 +80,15 @@ def _detach(options: shared.Options) -> None:
     for name, flag in _FOR_WAIT.items():
         if shared.is_typed(name):
             raise InputError(f"--detach returns before the fit ends, so {flag} can't apply. Give it to `dtrain wait`.")
+    if options["mlflow"]:
+        raise InputError("--detach returns before the fit ends, so --mlflow would have nothing to log. Leave one out.")
     if not any(shared.where(options)):
         raise needs_lasting_cluster()
     options |= dict.fromkeys(_FOR_WAIT)  # those in dtrain.toml are meant for ordinary fits
     params = shared.task_and_params(options, group_ranks=True)[1]
     with (
         closing(Terminal(quiet=options["quiet"])) as terminal,
-        planned(options, group_ranks=True) as (cluster, spec, data, evals),
+        planned(options, terminal, group_ranks=True) as (cluster, spec, data, evals),
     ):
         follower = Follower(terminal, job_name=options["job_name"])
         job = submit(cluster, spec, data, evals, follower, options["resume"], (None, params))

@@ -14,19 +14,19 @@ from dtrain.version import __version__
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(__version__, prog_name="dtrain")
-@click.pass_context
-def dtrain(context: click.Context) -> None:
+@config.option()
+def dtrain(config: str | None) -> None:
     """Train XGBoost on a Dask cluster, without leaks or hangs.
 
     Any option can also stand in dtrain.toml in the working directory.
     """
-    context.default_map = config.defaults(dtrain.commands)
 
 
 for command in (fit.fit, predict.predict, cv.cv, datasets.place, datasets.datasets, soak.soak, reporting.report):
     dtrain.add_command(command)
 for command in (cluster.cluster, cluster.doctor, jobs.jobs, wait.wait, jobs.cancel):
     dtrain.add_command(command)
+config.add_option(dtrain)
 
 
 def main() -> None:

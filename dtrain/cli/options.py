@@ -54,6 +54,9 @@ reading = group(
     click.option("--header/--no-header", default=None, help="Whether text files have one. Usually detected."),
     click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark, where it is ambiguous."),
     click.option("--date-order", type=click.Choice(["dmy", "mdy"]), help="For dates such as 01/02/2024."),
+    click.option(
+        "--storage-option", "storage_options", multiple=True, type=_Param(), help="For a URL's file system. Repeatable."
+    ),
 )
 data = group(
     click.argument("data", nargs=-1),
@@ -75,6 +78,9 @@ training = group(
     ),
     click.option("-p", "--param", "params", multiple=True, type=_Param(), help="An XGBoost parameter. Repeatable."),
     click.option("--early-stop", type=click.IntRange(1), metavar="ROUNDS", help="Stop after so many without gain."),
+    click.option("--base-model", metavar="FILE", help="Add trees to this model."),
+    click.option("--time-column", metavar="COL", help="Hold out later rows, and train only on earlier ones."),
+    click.option("--mlflow", is_flag=True, help="Log the run to MLflow, where MLFLOW_TRACKING_URI says."),
 )
 job_name = click.option("--job-name", metavar="NAME", help="What `dtrain jobs` calls it.")
 USUAL_FILE = "scheduler.json"

@@ -15,7 +15,7 @@ import numpy as np
 import xgboost
 
 from dtrain.core.by_feature import CONSTRAINTS, ColumnMap, muted_features
-from dtrain.core.folds import Fold
+from dtrain.core.folds import Fold, ListedFold, Split
 from dtrain.core.model import Model, task_of
 from dtrain.core.schema import Schema, Task
 from dtrain.core.wire import pack
@@ -69,6 +69,7 @@ class FitSpec:
     ranks: int | None = None  # how many workers train, each with a rank of its own; None: as the fit needs
     retries: int = 0
     held_out: tuple[float, float] | None = None  # the part of [0, 1) whose rows are held out as an evaluation set
+    split: Split | None = None  # in place of `held_out`: the very rows to train on and to hold out
     stopping_share: float = 0  # the share of the other rows that is kept back to decide early stopping
     stratified: bool = True
     # These three are filled in once the data is known.
@@ -214,10 +215,16 @@ class FitSpec:
 
     def folds(self, profile: Profile, schema: Schema) -> tuple[Fold | None, list[Fold]]:
         """Return the rows to train on, and the held-out rows followed by any that decide early stopping."""
-        if self.held_out is None:
+        if self.held_out is None and self.split is None:
             return None, []
         groups = profile.few_groups()
-        held = Fold(*self.held_out, True, self.stratified and schema.task == "classify", abs(self.seed), groups)
+        stratified, seed = self.stratified and schema.task == "classify", abs(self.seed)
+        if self.split is not None:
+            stopping = ListedFold(0, self.stopping_share, True, stratified, seed, groups, among=self.split.train)
+            test = replace(stopping, high=1, among=self.split.test)
+            return replace(stopping, held_out=False), [test, stopping] if self.stopping_share else [test]
+        assert self.held_out is not None
+        held = Fold(*self.held_out, True, stratified, seed, groups)
         if not self.stopping_share:
             return replace(held, held_out=False), [held]
         least = 1.001 / (len(groups) or profile.rows / max(len(schema.classes), 1))  # one group, or a row of a class

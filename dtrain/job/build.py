@@ -44,10 +44,8 @@ class Subset:
 
     def count(self, link: Link | None = None) -> int:
         """Return about how many rows there are, in all or on one worker."""
-        rows, fold = self.placement.rows(link.address) if link else self.placement.profile.rows, self.fold
-        if fold is None:
-            return rows
-        return round(rows * (fold.high - fold.low if fold.held_out else 1 - fold.high + fold.low))
+        rows = self.placement.rows(link.address) if link else self.placement.profile.rows
+        return rows if self.fold is None else round(rows * self.fold.share)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from dtrain.core.checkpoint import Checkpoint, History, Progress
+from dtrain.core.inputs import save_input_columns
 from dtrain.core.model import Model
 from dtrain.core.profile import Profile
 from dtrain.core.schema import Schema
@@ -22,6 +23,7 @@ from dtrain.job.dataset import Dataset, source_changed
 from dtrain.job.driver import Driver, drive
 from dtrain.job.lease import Lease
 from dtrain.job.link import Link
+from dtrain.job.observers import announce
 from dtrain.job.place import place
 from dtrain.job.placement import Placement
 from dtrain.job.record import checked_name
@@ -54,25 +56,36 @@ def fit(
     follower: Follower | None = None,
     resume: Checkpoint | str | os.PathLike[str] | None = None,
     recorder: Recorder | None = None,
+    *,
+    announced: bool = True,
 ) -> Fitted:
-    """Train a model. An evaluation set that is `data` itself isn't placed again. Any error carries the checkpoint."""
+    """Train a model. An evaluation set that is `data` itself isn't placed again. Any error carries the checkpoint.
+
+    Unless it is `announced`, the fit is only a part of something else, and observers aren't told of it.
+    """
     follower, recorder, job = follower or Follower(), recorder or Recorder(), None
     try:
         job = prepare(cluster, spec, data, evals, follower, resume, recorder)
         progress, schema = drive(cluster, job.attempt, "fit", follower.display, recorder, job.recover)
         assert progress is not None
         model = Model.trained(progress.load_booster(), schema)
+        save_input_columns(model, () if spec.native else job.offered_columns)
         model.booster.set_param({"nthread": spec.threads or 0})
         best = model.booster.attr("best_iteration")
         recorder.report.best_round, recorder.report.importance = None if best is None else int(best), model.importance()
     except BaseException as error:
         recorder.finish(error)
         vars(error)["checkpoint"] = job and job.boosting.checkpoint
+        if job is not None:
+            job.release_rows()
+        if announced:
+            announce(recorder.report)
         raise
-    finally:
-        releasing = job.release_rows() if job else []
-    futures.wait(releasing)
-    return Fitted(model, progress.history, recorder.finish(None))
+    futures.wait(job.release_rows())
+    report = recorder.finish(None)
+    if announced:
+        announce(report, model)
+    return Fitted(model, progress.history, report)
 
 
 def prepare(
@@ -88,7 +101,7 @@ def prepare(
     if cluster.on_gpu:
         spec = replace(spec, params={"device": "cuda", **spec.params})
     recorder.report.name = "" if follower.job_name is None else checked_name(follower.job_name)
-    if spec.early_stopping_rounds and not (evals or spec.held_out):
+    if spec.early_stopping_rounds and not (evals or spec.held_out or spec.split):
         raise InputError("Early stopping needs an eval_set (--valid or --valid-fraction).")
     if follower.checkpoint_path is not None:
         check_writable(follower.checkpoint_path)
@@ -100,6 +113,7 @@ def prepare(
 class _Fit:
     def __init__(self, spec: FitSpec, data: Data, evals: Sequence[Data], boosting: Boosting) -> None:
         self.boosting = boosting
+        self.offered_columns: Sequence[str] = ()  # the caller's, once the rows are placed
         self._spec, self._data, self._evals = spec, data, evals
         self._staffing, self._losses = Staffing(), 0
         # Rows that may be slow or impossible to read twice, kept for an attempt with more memory.
@@ -136,6 +150,7 @@ class _Fit:
         self._spec.check_roles(list(train.profile.roles), "the training data")
         spec, schema = await driver.caller.call(self._spec.for_data, train.profile)
         _describe(driver, spec, schema, train.profile)
+        self.offered_columns = train.profile.offered
         evals = []
         for number, data in enumerate(self._evals):
             links = [link for link in links if link.address in train.names] or links

@@ -18,7 +18,7 @@ import numpy as np
 
 from dtrain.core import prepare
 from dtrain.core.batch import Array, Batch, Matrix, concat
-from dtrain.core.folds import Fold
+from dtrain.core.folds import Fold, ListedFold
 from dtrain.core.schema import Schema
 from dtrain.core.slots import Slot
 from dtrain.core.wire import read_blob, unpack
@@ -120,14 +120,16 @@ class Rank:
         batch: Batch = unpack(read_blob(self.descriptors[slot.shard], slot.offset, slot.size))
         return batch
 
+    def _read_for(self, view: View, slot: Slot) -> Batch:
+        batch = self.read(slot)
+        return batch if view.fold is None else batch[held_rows(batch, slot.start, view.fold, view.schema)]
+
     def blocks(self, view: View, unseen: Counter[str] | None = None) -> Iterator[Block]:
         """Yield a view's rows in blocks. A block is a batch or, for a ranker, a bucket of whole groups in order."""
         schema = view.schema
         slots = sorted(view.slots, key=lambda slot: (slot.bucket or 0, slot.start))
         for seed, members in groupby(slots, lambda slot: slot.start if slot.bucket is None else slot.bucket):
-            batch = concat([self.read(slot) for slot in members])
-            if view.fold is not None:
-                batch = batch[held_rows(batch, seed, view.fold, schema)]
+            batch = concat([self._read_for(view, slot) for slot in members])
             if schema.task == "rank":
                 batch = batch[np.argsort(np.asarray(batch.roles["group"]), kind="stable")]
             if batch.rows:
@@ -141,14 +143,21 @@ class Rank:
                 yield Block(seed, x, roles)
 
 
+def row_numbers(batch: Batch, start: int) -> Array:
+    """Return the place in the dataset of each row of a stored batch, which may be a bucket of query groups."""
+    return start + np.asarray(batch.roles.get("row", np.arange(batch.rows)), np.int64)
+
+
 def held_rows(batch: Batch, start: int, fold: Fold, schema: Schema) -> Array:
+    """Return the positions of a fold's rows in one stored batch."""
     label, group = batch.roles.get("label"), batch.roles.get("group")
-    return fold.rows(
+    rows = fold.rows(
         start,
         batch.rows,
         None if label is None else prepare.labels(label, schema),
         None if group is None else np.asarray(group),
     )
+    return rows[fold.among.has(row_numbers(batch, start)[rows])] if isinstance(fold, ListedFold) else rows
 
 
 def return_memory() -> None:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
@@ -51,8 +51,13 @@ class Files:
     decimal: Literal[".", ","] | None = None
     date_order: Literal["dmy", "mdy"] | None = None
     on_workers: bool = False
+    storage_options: Mapping[str, Any] | None = field(default=None, repr=False, hash=False)  # for fsspec
 
     def __post_init__(self) -> None:
+        try:
+            object.__setattr__(self, "storage_options", dict(self.storage_options or ()))
+        except (TypeError, ValueError):
+            raise InputError("storage_options must be a dictionary of the file system's arguments.") from None
         for name in ("paths", "drop", "categorical", "na"):
             value = getattr(self, name)
             object.__setattr__(self, name, (value,) if isinstance(value, str | int | os.PathLike) else tuple(value))
@@ -60,7 +65,7 @@ class Files:
     def find(self) -> tuple[list[File], list[str]]:
         """Return the files, and notes on any in a folder that were passed over."""
         assert isinstance(self.paths, tuple)
-        return expand([os.fspath(path) for path in self.paths])
+        return expand([os.fspath(path) for path in self.paths], self.storage_options)
 
     def is_libsvm(self) -> bool:
         first = self.find()[0][0]

@@ -15,8 +15,9 @@ import fsspec
 import pyarrow as pa
 from dask.utils import natural_sort_key
 
-from dtrain.errors import InputError, listing
+from dtrain.errors import DtrainError, InputError, listing
 from dtrain.read.folders import FolderColumn, folder_columns, folder_values
+from dtrain.read.secrets import without_secrets
 from dtrain.read.stamp import Stamp
 
 LONGEST_ROW_BYTES = 1 << 21  # in a delimited file; a row of over half this size may be refused
@@ -33,6 +34,7 @@ class File:
     size: int
     stamp: Stamp  # of the file, or of the archive that holds it, when it was listed
     folders: Mapping[str, FolderColumn] = field(default_factory=dict)  # from folders named key=value
+    storage_options: Mapping[str, Any] | None = field(default=None, repr=False)  # to be kept out of messages
 
     @contextmanager
     def open(self) -> Iterator[tuple[IO[bytes], Callable[[], float]]]:
@@ -60,13 +62,17 @@ class File:
                 self._refuse_change(stamp)  # a change can look like any other fault
                 raise
             self._refuse_change(stamp)
-        except _READ_ERRORS as error:
+        except Exception as error:
+            reason = without_secrets(str(error), self.storage_options)
+            # A remote file system has errors of its own, which may quote its credentials.
+            if not isinstance(error, _READ_ERRORS) and (isinstance(error, DtrainError) or reason == str(error)):
+                raise
             if isinstance(error, UnicodeError) or "invalid UTF8" in str(error):
                 raise InputError(
                     f"{self.name} isn't text in the expected encoding. If it isn't UTF-8, name its encoding, "
                     "as in --encoding cp1252 or --encoding utf-16."
                 ) from None
-            raise InputError(f"Can't read {self.name}: {error}") from None
+            raise InputError(f"Can't read {self.name}: {reason}") from None
 
     def row_too_long(self) -> InputError:
         return InputError(
@@ -82,7 +88,7 @@ class File:
             ) from None
 
 
-def expand(paths: Sequence[str]) -> tuple[list[File], list[str]]:
+def expand(paths: Sequence[str], storage_options: Mapping[str, Any] | None = None) -> tuple[list[File], list[str]]:
     """Return the files, and notes on any passed over.
 
     They are in the order given, and by name within a glob or folder, with part-2 before part-10.
@@ -92,25 +98,29 @@ def expand(paths: Sequence[str]) -> tuple[list[File], list[str]]:
     inner_keys: set[str] = set()
     listed = len(paths) > 1
     for given in paths:
+        name = without_secrets(given)
         try:
-            system, path = fsspec.url_to_fs(given)
+            system, path = fsspec.url_to_fs(given, **storage_options or {})
             system.invalidate_cache()
             matches = [path] if system.exists(path) else _glob(system, path)
             listed |= matches != [path]
             found = [
                 file
                 for match in matches
-                for file in _inside(system, match, given if match == path else match, notes, inner_keys)
+                for file in _inside(system, match, name if match == path else without_secrets(match), notes, inner_keys)
             ]
-        except (OSError, ImportError, ValueError, zipfile.BadZipFile) as error:
-            raise InputError(f"Can't read {given}: {error}") from None
+        except Exception as error:  # each file system has errors of its own
+            raise InputError(f"Can't read {name}: {without_secrets(str(error), storage_options)}") from None
         if not found:
-            raise InputError(f"{given} holds no data file." if matches else f"No such file: {given}")
+            raise InputError(f"{name} holds no data file." if matches else f"No such file: {name}")
         files += found
     if not files:
         raise InputError("No file was named.")
     folders = folder_columns([file.path for file in files], inner_keys, listed=listed)
-    return [replace(file, folders=columns) for file, columns in zip(files, folders, strict=True)], notes
+    return [
+        replace(file, folders=columns, storage_options=storage_options)
+        for file, columns in zip(files, folders, strict=True)
+    ], notes
 
 
 def _glob(system: Any, pattern: str) -> list[str]:
@@ -125,7 +135,8 @@ def _inside(system: Any, path: str, name: str, notes: list[str], inner_keys: set
     info, archive = system.info(path), None
     if path.lower().endswith(".zip") and info["type"] != "directory":
         archive, url = Stamp.of(system, path), system.unstrip_protocol(path)
-        system, path = fsspec.filesystem("zip", fo=url, skip_instance_cache=True), ""
+        options = system.storage_options
+        system, path = fsspec.filesystem("zip", fo=url, target_options=options, skip_instance_cache=True), ""
     elif info["type"] == "other":
         raise InputError(f"{name} is a pipe or a device; data must be in a file that can be read twice.")
     elif info["type"] != "directory":

@@ -89,7 +89,7 @@ class Terminal(Display):
         self._bar.update(self._task, completed=done, text=printable(text))
         if self._bar.disable and time.monotonic() - self._line_at > _LINE_EVERY_SECONDS:
             self._line_at, task = time.monotonic(), self._bar.tasks[0]
-            left = "" if task.time_remaining is None else f", about {format_time(task.time_remaining)} left"
+            left = f", about {format_time(task.time_remaining)} left" if task.time_remaining else ""  # whole seconds
             self.say(f"{task.description}: {task.percentage:.0f}%{left}  {text}")
 
     def decided(self, report: FitFacts) -> None:
