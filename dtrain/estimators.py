@@ -22,7 +22,7 @@ from sklearn.utils import Tags, TransformerTags
 
 from dtrain import export
 from dtrain.cluster.current import current_client, on_client
-from dtrain.cluster.handover import Handover, client_of_search, is_pickling_for_joblib, note_cloning
+from dtrain.cluster.handover import Handover, client_of_search, note_cloning, pickling_backend
 from dtrain.core.checkpoint import Checkpoint
 from dtrain.core.inputs import input_columns, input_importances
 from dtrain.core.model import Model
@@ -297,9 +297,9 @@ class Estimator(_Base):
     def __getstate__(self) -> dict[str, Any]:
         """Leave out the cluster, unless joblib is sending this estimator to a child that must use it too."""
         state = {name: own for name, own in vars(self).items() if name not in _NOT_PICKLED}
-        if is_pickling_for_joblib():
+        if backend := pickling_backend():
             client = self._client or (None if self._handover else current_client() or client_of_search(self))
-            state |= {"limits": self.limits, "_handover": Handover.of(client) if client else self._handover}
+            state |= {"limits": self.limits, "_handover": Handover.of(client, backend) if client else self._handover}
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:

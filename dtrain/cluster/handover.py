@@ -19,9 +19,11 @@ from dtrain.cluster import connect
 from dtrain.cluster.current import current_client
 from dtrain.errors import ClusterUnavailable
 
-# An object isn't told who pickles it. These functions do so for joblib's backends "loky" and "multiprocessing".
-_JOBLIB_PICKLERS = {("joblib.externals.loky.backend.reduction", "dump"), ("joblib.pool", "send")}
-
+# An object isn't told who pickles it. These modules and functions do so for joblib's backends.
+_BACKEND_BY_PICKLER = {
+    ("joblib.externals.loky.backend.reduction", "dump"): "loky",
+    ("joblib.pool", "send"): "multiprocessing",
+}
 # A client may be current in one thread only, under `as_current` or in a task, and joblib has threads of its own.
 # So this keeps, by estimator, the id of the thread that cloned it, and the client that was current there.
 _at_cloning: weakref.WeakKeyDictionary[object, tuple[int, weakref.ref[Client]]] = weakref.WeakKeyDictionary()
@@ -44,10 +46,10 @@ def client_of_search(estimator: object) -> Client | None:
     return client if client is not None and client.status == "running" and current_client() is None else None
 
 
-def is_pickling_for_joblib() -> bool:
-    """Return whether the caller is being pickled to go to or from a child process of joblib's."""
-    frames = (frame for frame, _ in traceback.walk_stack(None))
-    return any((frame.f_globals.get("__name__"), frame.f_code.co_name) in _JOBLIB_PICKLERS for frame in frames)
+def pickling_backend() -> str | None:
+    """Return the backend of joblib's, if any, that is pickling the caller to pass it between its processes."""
+    callers = ((frame.f_globals.get("__name__", ""), frame.f_code.co_name) for frame, _ in traceback.walk_stack(None))
+    return next(filter(None, map(_BACKEND_BY_PICKLER.get, callers)), None)
 
 
 @dataclass(frozen=True)
@@ -56,11 +58,12 @@ class Handover:
 
     address: str  # empty if the client has closed
     security: Security = field(repr=False)
+    backend: str
     parent_pid: int = field(default_factory=os.getpid)
 
     @classmethod
-    def of(cls, client: Client) -> Handover:
-        return cls(getattr(client.scheduler, "address", ""), client.security)
+    def of(cls, client: Client, backend: str) -> Handover:
+        return cls(getattr(client.scheduler, "address", ""), client.security, backend)
 
     @property
     def is_home(self) -> bool:
@@ -69,14 +72,15 @@ class Handover:
 
     @property
     def is_reachable(self) -> bool:
-        return bool(self.address) and not self.address.startswith("inproc://")
+        """The backend "multiprocessing" forks, and a new Dask client can hang for ever in a forked process."""
+        return self.backend == "loky" and bool(self.address) and not self.address.startswith("inproc://")
 
     def connect(self, stack: ExitStack, stall_timeout: float) -> Client:
         """Return a client that closes with the stack."""
         if not self.is_reachable:
             raise ClusterUnavailable(
-                "This fit runs in a child process of joblib's, but its Dask client is closed, or has a cluster that "
-                "lives inside the parent process.\nUse a cluster of processes, or n_jobs=1, or run the search under "
-                'joblib.parallel_config(backend="threading").'
+                "This fit runs in a child process of joblib's, which can't reach the Dask client's cluster. That takes "
+                "an open client, a cluster outside the parent process, and joblib's default backend.\n"
+                'Use n_jobs=1, or run the search under joblib.parallel_config(backend="threading").'
             )
         return connect.remote(stack, self.address, None, self.security, stall_timeout)

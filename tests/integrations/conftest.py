@@ -20,7 +20,7 @@ def orders():
         },
         index=np.arange(rows) * 2,
     )
-    signal = (X.placed.dt.weekday == 0) + (X.placed.dt.hour > 12) * 1.0 + (X.city == "Oslo") + (X.shop == 20)
+    signal = (X.placed.dt.day_of_week == 0) + (X.placed.dt.hour > 12) * 1.0 + (X.city == "Oslo") + (X.shop == 20)
     y = pd.Series(np.where(signal + (X["size[kg]"] == 0) + rng.normal(0, 0.5, rows) > 1.5, "late", "on time"), X.index)
     return X.assign(city=X.city.mask(X.index % 50 == 0), placed=X.placed.mask(X.index % 70 == 0)), y
 

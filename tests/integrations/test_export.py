@@ -25,7 +25,7 @@ def test_transform_gives_the_boosters_features(model, orders, tmp_path):
     frame = model.transform(X)
     assert list(frame) == model.get_feature_names_out().tolist() == FEATURES
     pd.testing.assert_series_equal(frame.city.astype(X.city.dtype), X.city)
-    np.testing.assert_array_equal(frame["placed.weekday"], X.placed.dt.weekday)
+    np.testing.assert_array_equal(frame["placed.weekday"], X.placed.dt.day_of_week)
     np.testing.assert_array_equal(frame["size%5Bkg%5D"].isna(), X["size[kg]"] == 0)
     pd.testing.assert_frame_equal(model.transform(X[:0]), frame[:0])
     X.to_parquet(tmp_path / "orders.parquet", index=False)
