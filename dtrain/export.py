@@ -68,15 +68,16 @@ def shap_frame(model: Model, values: Any, features: Any) -> Any:
         has_classes = model.schema.classes and not model.schema.multilabel
         columns = pd.MultiIndex.from_product([model.schema.classes if has_classes else range(values.shape[1]), columns])
 
-    def named(part: Array, index: Any = None) -> pd.DataFrame:
-        return pd.DataFrame(part.reshape(len(part), len(columns)), index, columns)
+    def flat(part: Array) -> Array:
+        return part.reshape(len(part), len(columns))
 
     if not dask.is_dask_collection(values):
-        return named(values, features.index if is_pandas(features) else None)
-    from dask.dataframe import from_delayed
+        return pd.DataFrame(flat(values), features.index if is_pandas(features) else None, columns)
+    from dask.dataframe import from_dask_array
 
-    parts = [dask.delayed(named)(part) for part in values.to_delayed().ravel()]
-    return from_delayed(parts, meta=named(np.empty(0, values.dtype)))
+    if values.ndim == 3:
+        values = values.map_blocks(flat, drop_axis=2, chunks=(values.chunks[0], (len(columns),)), dtype=values.dtype)
+    return from_dask_array(values, meta=pd.DataFrame(flat(np.empty(0, values.dtype)), columns=columns))
 
 
 def plain_estimator(model: Model) -> xgboost.XGBModel:

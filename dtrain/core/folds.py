@@ -88,6 +88,7 @@ class Split:
 
     train: RowSet
     test: RowSet
+    stopping: RowSet | None = None  # the rows that decide early stopping, if not the test rows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,6 +96,10 @@ class ListedFold(Fold):
     """A fold that takes only those of its rows that are also in `among`."""
 
     among: RowSet
+
+    @classmethod
+    def of(cls, rows: RowSet) -> Self:
+        return cls(0, 1, True, False, among=rows)
 
     @property
     def share(self) -> float:

@@ -215,16 +215,13 @@ class FitSpec:
 
     def folds(self, profile: Profile, schema: Schema) -> tuple[Fold | None, list[Fold]]:
         """Return the rows to train on, and the held-out rows followed by any that decide early stopping."""
-        if self.held_out is None and self.split is None:
+        if self.split is not None:
+            held_rows = filter(None, (self.split.test, self.split.stopping))
+            return ListedFold.of(self.split.train), [ListedFold.of(rows) for rows in held_rows]
+        if self.held_out is None:
             return None, []
         groups = profile.few_groups()
-        stratified, seed = self.stratified and schema.task == "classify", abs(self.seed)
-        if self.split is not None:
-            stopping = ListedFold(0, self.stopping_share, True, stratified, seed, groups, among=self.split.train)
-            test = replace(stopping, high=1, among=self.split.test)
-            return replace(stopping, held_out=False), [test, stopping] if self.stopping_share else [test]
-        assert self.held_out is not None
-        held = Fold(*self.held_out, True, stratified, seed, groups)
+        held = Fold(*self.held_out, True, self.stratified and schema.task == "classify", abs(self.seed), groups)
         if not self.stopping_share:
             return replace(held, held_out=False), [held]
         least = 1.001 / (len(groups) or profile.rows / max(len(schema.classes), 1))  # one group, or a row of a class

@@ -25,6 +25,7 @@ from dtrain.job.lanes import side_by_side
 from dtrain.job.lease import Lease
 from dtrain.job.observers import announce
 from dtrain.job.score import score_placed
+from dtrain.job.splits import with_stopping_rows
 from dtrain.policy.teams import teams_of
 from dtrain.report.recorder import Silent
 from dtrain.report.records import CrossValidationReport, FitReport
@@ -76,15 +77,16 @@ def cross_validate(cluster: Cluster, spec: FitSpec, data: Data, folds: Folds, fo
     try:
         # `on_round` must see the folds in order, and in the caller's thread.
         in_turn = follower.on_round is not None or spec.pruners or spec.on_gpu or cluster.on_gpu
-        parts = _fold_specs(spec, placed, folds)
+        parts = _fold_specs(cluster, spec, placed, folds)
         return _fit_folds(cluster, parts, placed, follower, 1 if in_turn else threads // (spec.ranks or 1))
     finally:
         held.release()
 
 
-def _fold_specs(spec: FitSpec, data: Dataset, folds: Folds) -> list[FitSpec]:
+def _fold_specs(cluster: Cluster, spec: FitSpec, data: Dataset, folds: Folds) -> list[FitSpec]:
     if callable(folds):
-        return [replace(spec, split=split) for split in folds(data)]
+        splits = with_stopping_rows(cluster, spec, data, folds(data)) if spec.stopping_share else folds(data)
+        return [replace(spec, split=split) for split in splits]
     if not 2 <= folds <= data.rows:
         raise InputError(f"folds is {folds}; it must be at least 2, and at most the {data.rows:,} rows.")
     return [replace(spec, held_out=(number / folds, (number + 1) / folds)) for number in range(folds)]

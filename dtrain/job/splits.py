@@ -10,9 +10,10 @@ import dask
 import numpy as np
 
 from dtrain.core.batch import Array
-from dtrain.core.folds import RowSet, Split
+from dtrain.core.folds import Fold, RowSet, Split
 from dtrain.core.profile import Profile
 from dtrain.core.schema import positions
+from dtrain.core.spec import FitSpec
 from dtrain.core.wire import pack_call
 from dtrain.errors import InputError
 from dtrain.job import admit
@@ -37,7 +38,7 @@ def by_splitter(cluster: Cluster, splitter: Any, features: Any, label: Any, grou
     def column(role: str, given: Any) -> Any:
         if in_memory(given) or isinstance(given, list):
             return given
-        return _fetch(cluster, data, lambda profile: role if role in profile.roles else None)
+        return _fetch_role(cluster, data, role)
 
     table = features if in_memory(features) else np.empty((data.rows, 0))
     label, groups = column("label", label), column("group", groups)
@@ -81,6 +82,27 @@ def by_time(cluster: Cluster, name: str, shares: Sequence[float], data: Dataset)
         Split(RowSet.where(times < cut), RowSet.where((cut <= times) & (times < end)))
         for cut, end in zip(cuts, [*cuts[1:], np.inf], strict=True)
     ]
+
+
+def with_stopping_rows(cluster: Cluster, spec: FitSpec, data: Dataset, splits: Sequence[Split]) -> list[Split]:
+    """Keep `spec.stopping_share` of each split's training rows back, in whole groups, to decide early stopping."""
+    groups = _fetch_role(cluster, data, "group")
+    labels = _fetch_role(cluster, data, "label") if spec.stratified and spec.task == "classify" else None
+
+    def keep_back(split: Split) -> Split:
+        rows = np.flatnonzero(is_training := split.train.has(np.arange(data.rows)))
+        label, group = (None if column is None else column[rows] for column in (labels, groups))
+        distinct = () if group is None else tuple(np.unique(group).tolist())
+        least = 1.001 / (len(distinct) or len(rows) / (1 if label is None else len(np.unique(label))))  # never none
+        rule = Fold(0, min(max(spec.stopping_share, least), 1), True, True, abs(spec.seed), distinct)
+        is_training[kept := rows[rule.rows(0, len(rows), label, group)]] = False
+        return Split(RowSet.where(is_training), split.test, RowSet.of(kept, data.rows))
+
+    return [keep_back(split) for split in splits]
+
+
+def _fetch_role(cluster: Cluster, data: Dataset, role: str) -> Array | None:
+    return _fetch(cluster, data, lambda profile: role if role in profile.roles else None)
 
 
 def _fetch(cluster: Cluster, data: Dataset, choose: Callable[[Profile], str | int | None]) -> Array | None:

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import dask.dataframe as dd
-import matplotlib
+import matplotlib.pyplot
 import numpy as np
 import pandas as pd
 import pytest
@@ -92,7 +92,11 @@ def test_shap_explains_text_and_dates(model, orders):
     np.testing.assert_allclose(explained.values, ours.iloc[:, :-1], atol=1e-5)
     np.testing.assert_array_equal(model.explain(X), ours)
     shap.plots.beeswarm(explained, show=False)
-    shap.plots.scatter(explained[:, "placed.hour"], show=False)
+    texts = (frame := model.transform(X)).select_dtypes("category").astype("string").fillna("(missing)")
+    explained.data = frame.assign(**texts).to_numpy()  # as the manual advises
+    shap.plots.scatter(explained[:, "placed.hour"], color=explained, show=False)
+    axes = shap.plots.scatter(explained[:, "city"], show=False)
+    assert {label.get_text() for label in axes.get_xticklabels()} == {"(missing)", "Bern", "Oslo", "Rome"}
     matplotlib.pyplot.figure()
     axes = shap.plots.waterfall(explained[1], show=False)
     assert any(f"{X.city.iloc[1]} = city" in label.get_text() for label in axes.figure.axes[0].get_yticklabels())
@@ -104,5 +108,5 @@ def test_explain_names_each_class_of_a_collection(solo):
     model = solo.fit(dtrain.DaskXGBClassifier(n_estimators=2), X, X.a.clip(-1, 1).map({-1: "x", 0: "y", 1: "z"}))
     frame = model.explain(X, as_frame=True)
     np.testing.assert_array_equal(frame["y"][[*X, "(bias)"]], model.explain(X)[:, 1])
-    lazy = solo.explain(model, dd.from_pandas(X, 2), as_frame=True)
+    lazy = solo.explain(model, solo.client.persist(dd.from_pandas(X, 2)), as_frame=True)
     pd.testing.assert_frame_equal(solo.client.compute(lazy).result().reset_index(drop=True), frame)

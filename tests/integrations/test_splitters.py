@@ -33,7 +33,7 @@ def plain_scores(X, y, splits):
 )
 def test_splitter_gives_xgboosts_folds(trainer, splitter):
     X, y = table(digits=0)
-    X, y = X.clip(-2, 2), y
+    X = X.clip(-2, 2)  # every value is then in every fold
     groups = np.arange(len(X)) % 501 if isinstance(splitter, model_selection.GroupKFold) else None
     data = trainer.place(X, y.map({0: "no", 1: "yes"}), qid=groups)
     result = trainer.cross_validate(dtrain.DaskXGBClassifier(n_estimators=3), data, folds=splitter)
@@ -43,11 +43,12 @@ def test_splitter_gives_xgboosts_folds(trainer, splitter):
     np.testing.assert_array_equal(pd.isna(result.predictions), folds < 0)
 
 
-def test_early_stopping_keeps_to_the_training_rows(solo):
+@pytest.mark.parametrize("groups", [None, np.arange(1000) // 200])
+def test_early_stopping_keeps_to_the_training_rows(solo, groups):
     X, _ = table(1000)
-    y = np.repeat([0.0, 100.0, 1.0], [400, 300, 300])
+    y = np.repeat([2.0, 100.0, 3.0], [400, 300, 300])
     model = dtrain.DaskXGBRegressor(n_estimators=3, early_stopping_rounds=1)
-    result = solo.cross_validate(model, X, y, folds=[(range(400), range(700, 1000))])
+    result = solo.cross_validate(model, X, y, groups=groups, folds=[(range(400), range(700, 1000))])
     metrics = result.report.fits[0].rounds[0].metrics
     assert (metrics["validation_0"]["rmse"], metrics["validation_1"]["rmse"]) == (1, 0)
 
