@@ -12,6 +12,8 @@ import dask
 import numpy as np
 import pandas as pd
 import xgboost
+from dask.core import flatten
+from dask.task_spec import Task, TaskRef
 
 from dtrain.core import prepare
 from dtrain.core.batch import Array, is_sparse, stack
@@ -68,16 +70,18 @@ def shap_frame(model: Model, values: Any, features: Any) -> Any:
         has_classes = model.schema.classes and not model.schema.multilabel
         columns = pd.MultiIndex.from_product([model.schema.classes if has_classes else range(values.shape[1]), columns])
 
-    def flat(part: Array) -> Array:
-        return part.reshape(len(part), len(columns))
+    def named(part: Array, index: Any = None) -> pd.DataFrame:
+        return pd.DataFrame(part.reshape(len(part), len(columns)), index, columns)
 
     if not dask.is_dask_collection(values):
-        return pd.DataFrame(flat(values), features.index if is_pandas(features) else None, columns)
-    from dask.dataframe import from_dask_array
+        return named(values, features.index if is_pandas(features) else None)
+    from dask.dataframe import from_graph
 
-    if values.ndim == 3:
-        values = values.map_blocks(flat, drop_axis=2, chunks=(values.chunks[0], (len(columns),)), dtype=values.dtype)
-    return from_dask_array(values, meta=pd.DataFrame(flat(np.empty(0, values.dtype)), columns=columns))
+    # Dask's own `from_dask_array` and `to_delayed` let go of the futures that the array is made from.
+    parts = enumerate(flatten(values.__dask_keys__()))
+    tasks = [Task((f"named-{values.name}", number), named, TaskRef(key)) for number, key in parts]
+    graph, meta = {**values.dask, **{task.key: task for task in tasks}}, named(np.empty(0, values.dtype))
+    return from_graph(graph, meta, (None,) * (len(tasks) + 1), [task.key for task in tasks], "shap")
 
 
 def plain_estimator(model: Model) -> xgboost.XGBModel:

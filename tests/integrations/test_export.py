@@ -108,5 +108,6 @@ def test_explain_names_each_class_of_a_collection(solo):
     model = solo.fit(dtrain.DaskXGBClassifier(n_estimators=2), X, X.a.clip(-1, 1).map({-1: "x", 0: "y", 1: "z"}))
     frame = model.explain(X, as_frame=True)
     np.testing.assert_array_equal(frame["y"][[*X, "(bias)"]], model.explain(X)[:, 1])
-    lazy = solo.explain(model, solo.client.persist(dd.from_pandas(X, 2)), as_frame=True)
-    pd.testing.assert_frame_equal(solo.client.compute(lazy).result().reset_index(drop=True), frame)
+    for hold in (lambda collection: collection, solo.client.persist):
+        lazy = solo.explain(model, hold(dd.from_pandas(X, 2)), as_frame=True)
+        pd.testing.assert_frame_equal(solo.client.compute(lazy).result().reset_index(drop=True), frame)
