@@ -15,7 +15,7 @@ import numpy as np
 import xgboost
 
 from dtrain.core.by_feature import CONSTRAINTS, ColumnMap, muted_features
-from dtrain.core.folds import Fold
+from dtrain.core.folds import Fold, ListedFold, Split
 from dtrain.core.model import Model, task_of
 from dtrain.core.schema import Schema, Task
 from dtrain.core.wire import pack
@@ -69,6 +69,7 @@ class FitSpec:
     ranks: int | None = None  # how many workers train, each with a rank of its own; None: as the fit needs
     retries: int = 0
     held_out: tuple[float, float] | None = None  # the part of [0, 1) whose rows are held out as an evaluation set
+    split: Split | None = None  # in place of `held_out`: the very rows to train on and to hold out
     stopping_share: float = 0  # the share of the other rows that is kept back to decide early stopping
     stratified: bool = True
     # These three are filled in once the data is known.
@@ -214,6 +215,9 @@ class FitSpec:
 
     def folds(self, profile: Profile, schema: Schema) -> tuple[Fold | None, list[Fold]]:
         """Return the rows to train on, and the held-out rows followed by any that decide early stopping."""
+        if self.split is not None:
+            held_rows = filter(None, (self.split.test, self.split.stopping))
+            return ListedFold.of(self.split.train), [ListedFold.of(rows) for rows in held_rows]
         if self.held_out is None:
             return None, []
         groups = profile.few_groups()
