@@ -111,7 +111,7 @@ class Estimator(_Base):
 
         def work(cluster: Cluster) -> Estimator:
             follower = Follower(on_round=on_round, verbose=verbose or False, checkpoint_path=checkpoint, job_name=name)
-            return self._take_fitted(fit(cluster, spec, *open_inputs(), follower, resume))
+            return self.take_fitted(fit(cluster, spec, *open_inputs(), follower, resume))
 
         return self._on_cluster(work, needed=True)  # type: ignore[no-any-return]
 
@@ -222,7 +222,8 @@ class Estimator(_Base):
         if model.schema.classes:
             self.n_classes_ = len(model.schema.classes)
 
-    def _take_fitted(self, fitted: Fitted) -> Self:
+    def take_fitted(self, fitted: Fitted) -> Self:
+        """Become the estimator that a finished job has trained."""
         self._take(fitted.model)
         self.evals_result_, self.report_ = fitted.history, fitted.report
         return self
@@ -380,7 +381,7 @@ def from_recipe(recipe: Blob, fitted: Fitted) -> Estimator:
         kind, params = None, {}
     usual = {each.task: each for each in (DaskXGBClassifier, DaskXGBRegressor, DaskXGBRanker)}
     estimator: Estimator = (kind or usual[fitted.model.schema.task])(**params)
-    return estimator._take_fitted(fitted)
+    return estimator.take_fitted(fitted)
 
 
 def _output(kind: Any, iteration_range: Any) -> Output:

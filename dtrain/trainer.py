@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     from dtrain.core.checkpoint import Checkpoint
     from dtrain.estimators import Estimator
     from dtrain.job.crossval import CrossValidation
+    from dtrain.policy.space import Space
+    from dtrain.tuning import Search
 
 
 class Trainer:
@@ -185,6 +187,45 @@ class Trainer:
         return cross_validate(
             self.cluster, spec, data, folds, Follower(on_round=on_round, verbose=verbose or False, job_name=name)
         )
+
+    def tune(
+        self,
+        estimator: Any,
+        X: Any,
+        y: Any = None,
+        *,
+        trials: int | None = None,
+        budget: float | str | None = None,
+        space: Space | None = None,
+        study: Any = None,
+        eval_set: Sequence[Any] | Dataset | None = None,
+        valid_fraction: float = 0.2,
+        sample_weight: Any = None,
+        base_margin: Any = None,
+        qid: Any = None,
+        label_lower_bound: Any = None,
+        label_upper_bound: Any = None,
+        sample_weight_eval_set: Sequence[Any] | None = None,
+        base_margin_eval_set: Sequence[Any] | None = None,
+        eval_qid: Sequence[Any] | None = None,
+        retries: int = 0,
+        ranks: int | None = None,
+        name: str | None = None,
+    ) -> Search:
+        """Search for good parameters with Optuna. The arguments after `valid_fraction` are those of `fit`.
+
+        trials, budget: end after so many trials or so long, whichever comes first. With neither, after 50 trials.
+        space: by parameter, a list of choices, (low, high) or (low, high, "log"); or a function of an Optuna trial that
+            returns the parameters. By default, six usual ones, less any that the estimator sets.
+        study: an Optuna study to use, with its own sampler, pruner and storage.
+        eval_set: the last one's last metric is the score. Without any, `valid_fraction` of the rows is held out.
+        """
+        given = dict(locals()) | dict.fromkeys(["group", "eval_group", "xgb_model", "feature_weights"])
+        from dtrain.estimators import adopt
+        from dtrain.tuning import tune
+
+        model = adopt(estimator)
+        return tune(model.on_device(self.cluster), model, given)
 
     def fit(
         self,

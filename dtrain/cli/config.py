@@ -70,7 +70,7 @@ def defaults(commands: Mapping[str, click.Command], named: str | None = None) ->
 def _serves(key: str, command: str, parameters: Mapping[str, click.Parameter]) -> bool:
     """At the top, some keys describe training. Shared, they would have `predict` write over the model."""
     if key == "output":
-        return command == "fit"
+        return command in ("fit", "tune")
     if command == "cluster":  # for which `workers` and `memory` would mean something else
         return key not in ("workers", "memory") and key in parameters
     return key in parameters and not (key in ("data", "drop") and command in ("predict", "datasets"))

@@ -21,14 +21,8 @@ _FOR_WAIT = {"output": "--output", "checkpoint": "--checkpoint", "report_page": 
 @shared.data
 @shared.dataset
 @shared.training
-@click.option("--valid", multiple=True, metavar="FILE", help="Data to evaluate on after each round.")
-@click.option(
-    "--valid-fraction",
-    type=click.FloatRange(0, 1, min_open=True, max_open=True),
-    metavar="SHARE",
-    help="Hold out this share of the rows instead.",
-)
-@click.option("-o", "--output", default="model.json", metavar="FILE", help="The model. By default, model.json.")
+@shared.validation
+@shared.model_output
 @click.option("--checkpoint", metavar="FILE", help="Keep a recent checkpoint here.")
 @click.option("--resume", metavar="FILE", help="Go on from a checkpoint.")
 @click.option(

@@ -7,7 +7,7 @@ import sys
 
 import click
 
-from dtrain.cli import cluster, config, cv, datasets, fit, jobs, predict, reporting, soak, wait
+from dtrain.cli import cluster, config, cv, datasets, fit, jobs, predict, reporting, soak, tune, wait
 from dtrain.errors import DtrainError
 from dtrain.version import __version__
 
@@ -24,7 +24,7 @@ def dtrain(config: str | None) -> None:
 
 for command in (fit.fit, predict.predict, cv.cv, datasets.place, datasets.datasets, soak.soak, reporting.report):
     dtrain.add_command(command)
-for command in (cluster.cluster, cluster.doctor, jobs.jobs, wait.wait, jobs.cancel):
+for command in (cluster.cluster, cluster.doctor, jobs.jobs, wait.wait, jobs.cancel, tune.tune):
     dtrain.add_command(command)
 config.add_option(dtrain)
 

@@ -41,10 +41,16 @@ class _Param(click.ParamType):  # type: ignore[type-arg]
         name, equals, text = (part.strip() for part in str(value).partition("="))
         if not equals:
             self.fail(f"{value!r} isn't NAME=VALUE.")
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError):
-                return name, parse(text)
-        return name, text.split(",") if name == "eval_metric" else text
+        value = parameter_value(text)
+        return name, text.split(",") if name == "eval_metric" and value is text else value
+
+
+def parameter_value(text: str) -> Any:
+    """Read a number, a list or the like, in JSON's spelling or Python's. Anything else stays text."""
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError):
+            return parse(text)
+    return text
 
 
 reading = group(
@@ -81,6 +87,18 @@ training = group(
     click.option("--base-model", metavar="FILE", help="Add trees to this model."),
     click.option("--time-column", metavar="COL", help="Hold out later rows, and train only on earlier ones."),
     click.option("--mlflow", is_flag=True, help="Log the run to MLflow, where MLFLOW_TRACKING_URI says."),
+)
+validation = group(
+    click.option("--valid", multiple=True, metavar="FILE", help="Data to evaluate on after each round."),
+    click.option(
+        "--valid-fraction",
+        type=click.FloatRange(0, 1, min_open=True, max_open=True),
+        metavar="SHARE",
+        help="Hold out this share of the rows instead.",
+    ),
+)
+model_output = click.option(
+    "-o", "--output", default="model.json", metavar="FILE", help="The model. By default, model.json."
 )
 job_name = click.option("--job-name", metavar="NAME", help="What `dtrain jobs` calls it.")
 USUAL_FILE = "scheduler.json"

@@ -239,7 +239,9 @@ class Profile:
         assert self.labels is not None
         classes = self.labels.tolist()
         if len(classes) < 2:
-            raise InputError(f"A classifier needs two classes, but every label is {classes[0]!r}.")
+            raise InputError(
+                f"A classifier needs two classes, but there is only one class: every label is {classes[0]!r}."
+            )
         multilabel = self.roles["label"] > 1
         if multilabel and classes != [0, 1]:
             raise InputError(f"Labels in several columns must be 0 or 1, but they hold {listing(classes)}.")

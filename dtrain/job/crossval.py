@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,18 +16,15 @@ from dtrain.core.output import Output
 from dtrain.core.scorer import Scorer
 from dtrain.core.spec import FitSpec
 from dtrain.errors import DtrainError, FitStalled, InputError, WorkerLost
-from dtrain.job import admit
 from dtrain.job.boost import Follower
 from dtrain.job.cluster import Cluster
 from dtrain.job.dataset import Dataset
 from dtrain.job.driver import Driver, drive
 from dtrain.job.fit import Data, fit
-from dtrain.job.lanes import side_by_side
-from dtrain.job.lease import Lease
+from dtrain.job.lanes import hold, side_by_side
 from dtrain.job.observers import announce
 from dtrain.job.score import score_placed
 from dtrain.job.splits import with_stopping_rows
-from dtrain.policy.teams import teams_of
 from dtrain.report.recorder import Silent
 from dtrain.report.records import CrossValidationReport, FitReport
 
@@ -66,21 +64,12 @@ def cross_validate(cluster: Cluster, spec: FitSpec, data: Data, folds: Folds, fo
     if spec.early_stopping_rounds or any(isinstance(each, EarlyStopping) for each in spec.callbacks):
         spec = replace(spec, stopping_share=_STOPPING_SHARE)  # stopping on the rows that score it would flatter a fold
 
-    async def hold(driver: Driver) -> tuple[Dataset, Dataset | Lease, int]:
-        """Return the placed data, what to release at the end, and how many threads the cluster has."""
-        placed = data if isinstance(data, Dataset) else await Dataset.place(driver, data)
-        held = await placed.pin(driver) if placed is data else placed  # its name may be taken over between two folds
-        teams = teams_of(await admit.join_for_work(driver, cluster.on_gpu), merged=True)
-        return placed, held, sum(team.info.threads for team in teams)
-
-    placed, held, threads = drive(cluster, hold, "place", follower.display)
-    try:
+    with ExitStack() as stack:
+        placed, threads = hold(stack, cluster, data, follower.display)
         # `on_round` must see the folds in order, and in the caller's thread.
         in_turn = follower.on_round is not None or spec.pruners or spec.on_gpu or cluster.on_gpu
         parts = _fold_specs(cluster, spec, placed, folds)
         return _fit_folds(cluster, parts, placed, follower, 1 if in_turn else threads // (spec.ranks or 1))
-    finally:
-        held.release()
 
 
 def _fold_specs(cluster: Cluster, spec: FitSpec, data: Dataset, folds: Folds) -> list[FitSpec]:
@@ -119,7 +108,7 @@ def _fit_folds(
     report = CrossValidationReport()
     try:
         try:
-            side_by_side(one_fold, folds, at_once)
+            side_by_side(one_fold, iter(range(folds)), min(at_once, folds))
         finally:
             for number in sorted(reports):
                 report.add(reports[number])

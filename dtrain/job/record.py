@@ -8,7 +8,7 @@ from typing import Any
 
 from dtrain.errors import InputError
 from dtrain.policy.wording import Moment
-from dtrain.read.source import without_secrets
+from dtrain.read.secrets import without_secrets
 from dtrain.report.facts import FitFacts, JobInfo
 from dtrain.system import identity
 

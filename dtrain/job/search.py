@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 _ROUNDS, _PATIENCE, _HELD_OUT = 1000, 20, 0.2
 _HOPELESS_FAILURES = 5  # if the first so many trials all fail, the cause isn't their parameters
+_USUAL_TRIALS = 50
+_MOST_AT_ONCE = 8  # with more, the sampler would choose most trials before it had heard of any
 _REPORT_EVERY = 5  # rounds between two scores that the pruner sees
 _MAXIMISED = ("auc", "pre", "map", "ndcg", "ams", "interval-regression-accuracy")
 
@@ -52,10 +54,12 @@ class Found:
     chosen: dict[str, Any]  # those of them that the search chose
     study: optuna.Study
     report: SearchReport
+    cut_short_by: BaseException | None = None
 
 
 def search(cluster: Cluster, plan: Plan, data: Data, evals: Sequence[Data], display: Display) -> Found:
     """Run the trials. After Ctrl-C or the loss of the cluster, return the best so far; the report's status says so."""
+    plan = replace(plan, trials=_USUAL_TRIALS) if plan.trials is None and plan.seconds is None else plan
     running = _Search(cluster, plan, display)
     try:
         with ExitStack() as stack:
@@ -63,18 +67,21 @@ def search(cluster: Cluster, plan: Plan, data: Data, evals: Sequence[Data], disp
             running.evals = [dataset for dataset, _ in others]
             display.phase("search", plan.trials)
             numbers = itertools.takewhile(running.goes_on, itertools.count())
-            side_by_side(running.run_trial, numbers, 1 if running.spec.on_gpu or cluster.on_gpu else threads)
+            lanes = min(threads // (running.spec.ranks or 1), plan.trials or threads, _MOST_AT_ONCE)
+            side_by_side(running.run_trial, numbers, 1 if running.spec.on_gpu or cluster.on_gpu else lanes)
         running.report.status = "ok"
     except BaseException as error:
         running.report.fail(error)
         if running.best is None or not isinstance(error, KeyboardInterrupt | SystemExit | ClusterUnavailable):
             raise
+        running.best = replace(running.best, cut_short_by=error)
+        display.note(f"{type(error).__name__} ended the search. The best model so far has been kept.")
     finally:
         running.report.seconds = running.elapsed_seconds
         display.close()
     if running.best is None:
-        running.report.fail(error := running.first_error or InputError("No trial finished, so there is no model."))
-        raise error
+        running.report.fail(cause := running.first_error or InputError("No trial finished, so there is no model."))
+        raise cause
     return running.best
 
 
@@ -94,7 +101,11 @@ class _Search:
         spaces.check(self._space)
         metric = str(self.spec.metrics[-1]) if self.spec.metrics else "ndcg" * (self.spec.task == "rank")
         maximises = metric.startswith(_MAXIMISED) and metric != "mape"
-        self._study = plan.study or optuna.Study(**_quiet_study(maximises, abs(self.spec.seed)))
+        self._study = plan.study or optuna.create_study(
+            direction="maximize" if maximises else "minimize",
+            sampler=optuna.samplers.TPESampler(seed=abs(self.spec.seed), n_startup_trials=6, constant_liar=True),
+            pruner=optuna.pruners.MedianPruner(n_startup_trials=3, n_warmup_steps=25),
+        )
         self._sign = -1 if self._study.direction.name == "MAXIMIZE" else 1
         self.report = SearchReport(maximises=self._sign < 0)
         self.data: Dataset
@@ -129,7 +140,7 @@ class _Search:
         display = _Relay(self._display, self._show) if in_callers_thread else Silent()
         try:
             spec = self._plan.compile(params)
-            spec = spec if self.evals or spec.held_out else replace(spec, held_out=(0, _HELD_OUT))
+            spec = spec if self.evals or spec.held_out or spec.split else replace(spec, held_out=(0, _HELD_OUT))
             follower = Follower(display, on_round, job_name=self._plan.job_name)
             fitted = fit(self._cluster, spec, self.data, self.evals, follower)
         except DtrainError as error:
@@ -142,12 +153,19 @@ class _Search:
                 self._record(trial, params, chosen, fitted, was_pruned, message)
 
     def _record(
-        self, trial: optuna.Trial, params: dict[str, Any], chosen: dict[str, Any], fitted: Fitted | None, was_pruned: bool, message: str
+        self,
+        trial: optuna.Trial,
+        params: dict[str, Any],
+        chosen: dict[str, Any],
+        fitted: Fitted | None,
+        was_pruned: bool,
+        message: str,
     ) -> None:
         from optuna.trial import TrialState
 
         report, final = self.report, fitted.report.final_round if fitted else None
         report.metric, score = _last_score(final) if final else (report.metric, math.nan)
+        message = message or ("it was stopped" if fitted is None else "its score is NaN" * math.isnan(score))
         state = "failed" if math.isnan(score) else "pruned" if was_pruned else "complete"
         told = {"failed": TrialState.FAIL, "pruned": TrialState.PRUNED, "complete": TrialState.COMPLETE}[state]
         self._study.tell(trial, score if state == "complete" else None, told)
@@ -179,13 +197,3 @@ class _Relay(Display):
 def _last_score(done: Round) -> tuple[str, float]:
     """Return the last metric of the last evaluation set, which is the one that early stopping follows too."""
     return list(list(done.metrics.values())[-1].items())[-1]
-
-
-def _quiet_study(maximises: bool, seed: int) -> dict[str, Any]:
-    """Return the arguments of a study in memory. `optuna.create_study` would print a line."""
-    import optuna
-
-    storage, direction = optuna.storages.InMemoryStorage(), optuna.study.StudyDirection(2 if maximises else 1)
-    storage.create_new_study([direction], "dtrain")
-    sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=6, constant_liar=True)
-    return {"study_name": "dtrain", "storage": storage, "sampler": sampler, "pruner": optuna.pruners.MedianPruner(3, 25)}

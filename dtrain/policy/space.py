@@ -41,7 +41,8 @@ def check(space: Space) -> None:
         elif isinstance(values, list) and values:
             continue
         raise InputError(
-            f"The values of {name} are {values!r}. Give a list of choices, (low, high) or, above zero, (low, high, 'log')."
+            f"The values of {name} are {values!r}. "
+            "Give a list of choices, (low, high) or, above zero, (low, high, 'log')."
         )
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +13,7 @@ import dask
 from dtrain.read.collections import Partitions, StreamedCollections, open_collections
 from dtrain.read.encode import Stream
 from dtrain.read.files import Files, FileSource
+from dtrain.read.secrets import without_secrets
 from dtrain.read.tables import Tables
 
 _NAMED_PATHS = 3
@@ -78,8 +78,3 @@ def describe(source: Source) -> str:
     return ", ".join(map(without_secrets, shown)) + f", and {len(paths) - len(shown):,} more" * (
         len(paths) > len(shown)
     )
-
-
-def without_secrets(text: str) -> str:
-    """Take the user, password and query out of each URL in a text."""
-    return re.sub(r"://(?:[^\s?]*@)?([^\s?]*)(?:\?\S*)?", r"://\1", text)

@@ -10,7 +10,9 @@ from dtrain.errors import InputError
 from dtrain.report.facts import FORMAT_VERSION
 from dtrain.report.records import CrossValidationReport, FitReport, Report, SearchReport, SoakReport
 
-_KINDS: dict[str, type[Report]] = {each.kind: each for each in (FitReport, CrossValidationReport, SearchReport, SoakReport)}
+_KINDS: dict[str, type[Report]] = {
+    each.kind: each for each in (FitReport, CrossValidationReport, SearchReport, SoakReport)
+}
 
 
 def load_report(path: str) -> Report:

@@ -49,7 +49,10 @@ def save_page(report: Facts, path: str | os.PathLike[str]) -> None:
         fit = report.fits[-1] if report.fits else None
     if isinstance(report, SearchFacts):
         leading["The leading trials"], fit = tables.trials(report, _LEADING_TRIALS), report.fit
-        leading["Failed trials"] = [["Trial", "Cause"], *([str(t.number), t.message] for t in report.trials if t.message)]
+        leading["Failed trials"] = [
+            ["Trial", "Cause"],
+            *([str(t.number), t.message] for t in report.trials if t.message),
+        ]
     page = render(
         "page.html",
         report=report,

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.text import Text
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogLocator, MaxNLocator
 
 from dtrain.report.facts import CrossValidationFacts, Facts, FitFacts, SearchFacts, SoakFacts, Trial
 from dtrain.report.svg import svg_text
@@ -175,10 +175,12 @@ def _search_parameter(report: SearchFacts, name: str, axes: Axes) -> None:
     values = [trial.params.get(name) for trial in report.trials]
     numbers = [value for value in values if isinstance(value, int | float) and not isinstance(value, bool)]
     as_given = len(numbers) == len(values)
-    _trial_dots(report, axes, lambda trial: trial.params[name] if as_given else str(trial.params.get(name)), named=False)
+    _trial_dots(
+        report, axes, lambda trial: trial.params[name] if as_given else str(trial.params.get(name)), named=False
+    )
     if as_given and min(numbers) > 0 and max(numbers) > 20 * min(numbers):
         axes.set_xscale("log")
-        axes.xaxis.set_major_formatter("{x:g}")
+        axes.xaxis.set(major_locator=LogLocator(subs=(1, 3)), major_formatter="{x:g}", minor_formatter="")
     axes.set(xlabel=name, ylabel=report.metric)
 
 

@@ -10,13 +10,33 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from dtrain.report.facts import CrossValidationFacts, Facts, FitFacts, Memory, Recovery, Round, SearchFacts, SoakFacts, WorkerShare
+from dtrain.report.facts import (
+    CrossValidationFacts,
+    Facts,
+    FitFacts,
+    Memory,
+    Recovery,
+    Round,
+    SearchFacts,
+    SoakFacts,
+    WorkerShare,
+)
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
-__all__ = ["CrossValidationReport", "FitReport", "Memory", "Recovery", "Report", "Round", "SearchReport", "SoakReport", "WorkerShare"]
+__all__ = [
+    "CrossValidationReport",
+    "FitReport",
+    "Memory",
+    "Recovery",
+    "Report",
+    "Round",
+    "SearchReport",
+    "SoakReport",
+    "WorkerShare",
+]
 
 
 class Report(Facts):

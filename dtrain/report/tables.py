@@ -130,17 +130,18 @@ def folds(scores: Mapping[str, Sequence[float]]) -> Table:
     return [["Fold", *scores]] + [[str(number), *(f"{value:.5g}" for value in values)] for number, values in rows]
 
 
-def trials(report: SearchFacts, most: int | None = None) -> Table:
-    """List a search's trials: those that ran to the end first, and the best of them first."""
-    sign, names = -1 if report.maximises else 1, list(dict.fromkeys(n for each in report.trials for n in each.params))
-    ordered = sorted(report.trials, key=lambda t: (("complete", "pruned", "failed").index(t.state), sign * t.score))
-    return [["Trial", report.metric, "Rounds", *names, "Outcome"]] + [
-        [
-            *(str(trial.number), "" if trial.state == "failed" else f"{trial.score:.5g}", str(trial.rounds)),
-            *(f"{value:.3g}" if isinstance(value := trial.params.get(name, ""), float) else str(value) for name in names),
-            trial.message or trial.state,
-        ]
-        for trial in ordered[:most]
+def trials(report: SearchFacts, most: int) -> Table:
+    """List the best of a search's trials that ran to the end."""
+    complete = [trial for trial in report.trials if trial.state == "complete"]
+    leading = sorted(complete, key=lambda trial: trial.score, reverse=report.maximises)[:most]
+    names = list(dict.fromkeys(name for trial in leading for name in trial.params))
+
+    def shown(value: object) -> str:
+        return f"{value:.3g}" if isinstance(value, float) else str(value)
+
+    return [["Trial", report.metric, "Rounds", *names]] + [
+        [str(t.number), f"{t.score:.5g}", str(t.rounds), *(shown(t.params.get(name, "")) for name in names)]
+        for t in leading
     ]
 
 

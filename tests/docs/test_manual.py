@@ -32,6 +32,7 @@ def test_examples_run(page, tmp_path):
     X.assign(query=np.arange(len(X)) // 20, relevance=y).to_parquet(tmp_path / "searches.parquet")
     program = "\n".join(ACTIONS[kind].format(code) for kind, code in BLOCK.findall(page.read_text()))
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    environment["MLFLOW_DISABLE_TELEMETRY"] = "true"
     try:
         done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, env=environment, capture_output=True)
     finally:

@@ -81,9 +81,6 @@ def test_search_stays_on_a_tls_cluster(tmp_path):
 
 
 # These are in addition to the checks that XGBoost's own estimators fail.
-EXPECTED_FAILURES = {"check_fit2d_1sample": "A single class is refused, but not in any of the words that it looks for."}
-
-
 @pytest.mark.long
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("name", ["XGBClassifier", "XGBRegressor"])
@@ -94,6 +91,6 @@ def test_estimator_checks_pass_where_xgboosts_do(solo, name):
 
     ours = getattr(dtrain, f"Dask{name}")(n_estimators=5)
     ours.client = solo.client
-    excused = failures(getattr(xgboost, name)(n_estimators=5, n_jobs=1)).keys() | EXPECTED_FAILURES.keys()
+    excused = failures(getattr(xgboost, name)(n_estimators=5, n_jobs=1)).keys()
     unexpected = [f"{check}: {error!r}" for check, error in failures(ours).items() if check not in excused]
     assert not unexpected, "\n".join(unexpected)
