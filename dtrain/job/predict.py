@@ -45,7 +45,7 @@ def predict(cluster: Cluster | None, model: Model, output: Output, features: Any
         driver.recorder.report.data = describe(source)
         if is_lazy:
             assert isinstance(source, Partitions | StreamedCollections)
-            return await _as_collection(driver, scorer, source, encoder, features)
+            return await _as_collection(driver, scorer, source, encoder, features, margin)
         if not isinstance(source, OnWorkers):
             return output.present(await score_stream(driver, scorer, source, encoder), model.schema)
         tasks, futures, lengths = await score_in_tasks(driver, scorer, source)
@@ -107,7 +107,12 @@ async def score_stream(driver: Driver, scorer: Scorer, source: Stream, encoder: 
 
 
 async def _as_collection(
-    driver: Driver, scorer: Scorer, source: Partitions | StreamedCollections, encoder: Encoder, features: Any
+    driver: Driver,
+    scorer: Scorer,
+    source: Partitions | StreamedCollections,
+    encoder: Encoder,
+    features: Any,
+    margin: Any,
 ) -> Any:
     """Return a lazy collection where the workers have all that they need. Otherwise score the rows now."""
     from dtrain.job import predictions
@@ -125,8 +130,11 @@ async def _as_collection(
         parts = await tasks.gather(futures)
     else:
         _check_columns(features, schema)
-        score = await scorer_for_tasks(driver, scorer)
-        return await driver.caller.call(predictions.lazy, score, features, source, scorer)
+        score = await scorer_for_tasks(driver, scorer, margin)
+        return await driver.caller.call(predictions.lazy, score, features, margin, source, scorer)
+    if await driver.caller.call(predictions.must_be_mapped, parts, features, margin):
+        score = await scorer_for_tasks(driver, scorer, margin)
+        return await driver.caller.call(predictions.mapped_with_parts, score, features, margin, scorer, parts)
     return await _finished(driver, scorer, parts, source.graph.divisions, features)
 
 

@@ -21,6 +21,7 @@ from dask.task_spec import Alias, Task, TaskRef
 
 from dtrain.core.scorer import Scorer
 from dtrain.read.collections import FEATURES, Partitions
+from dtrain.read.expressions import share_partitions
 from dtrain.system import gpu
 
 
@@ -57,11 +58,27 @@ def finished(
     return _direct(_from_keys(graph, list(graph), tuple(map(len, parts)), divisions, like, scorer), lambda: parts)
 
 
-def lazy(score: distributed.Future, features: Any, source: Partitions, scorer: Scorer) -> Any:
+def must_be_mapped(parts: Sequence[Any], features: Any, margin: Any) -> bool:
+    """Whether Dask would pair the wrong rows of these scores and of their frame, unless it sees one made of the other.
+
+    Without divisions it pairs unrelated frames by their index alone, and labels may repeat in that.
+    """
+    if len(parts) < 2 or isinstance(parts[0], np.ndarray) or not _can_map(features, margin):
+        return False
+    return not (features.known_divisions or parts[0].index.append([part.index for part in parts[1:]]).is_unique)
+
+
+def mapped_with_parts(
+    score: distributed.Future, features: Any, margin: Any, scorer: Scorer, parts: Sequence[Any]
+) -> Any:
+    """Return the collection of scores that this process has as `parts`. One that is derived from it scores again."""
+    return _direct(_mapped(score, features, margin, scorer), lambda: parts)
+
+
+def lazy(score: distributed.Future, features: Any, margin: Any, source: Partitions, scorer: Scorer) -> Any:
     """Return the collection whose tasks call the function that is in `score` on each partition."""
-    if isinstance(features, dd.DataFrame) and not source.columns:  # so that Dask knows the two to be aligned
-        meta = _meta(features, scorer)
-        made = dd.map_partitions(operator.call, score, features, meta=meta, enforce_metadata=False)
+    if _can_map(features, margin):
+        made = _mapped(score, features, margin, scorer)
     else:  # from the source's own graph, which keeps each row with its margin
         graph, name = source.graph, f"dtrain-prediction-{uuid.uuid4().hex}"
         inputs = zip(*(graph.keys[each] for each in [FEATURES, *source.columns]), strict=True)
@@ -75,6 +92,19 @@ def lazy(score: distributed.Future, features: Any, source: Partitions, scorer: S
         return tuple(dask.compute(*getattr(parts, "flat", parts), scheduler=score.client.get, direct=True))
 
     return _direct(made, fetch_parts)
+
+
+def _can_map(features: Any, margin: Any) -> bool:
+    """Whether the features are a frame, and Dask knows each of its partitions to have its own of the margin."""
+    if isinstance(margin, dd.Series | dd.DataFrame):
+        return isinstance(features, dd.DataFrame) and share_partitions(features, margin)
+    return isinstance(features, dd.DataFrame) and isinstance(margin, str | None)
+
+
+def _mapped(score: distributed.Future, features: Any, margin: Any, scorer: Scorer) -> Any:
+    """Score a frame in such a way that Dask knows the result to have the frame's partitions."""
+    frames = [features] if isinstance(margin, str | None) else [features, margin]
+    return dd.map_partitions(operator.call, score, *frames, meta=_meta(features, scorer), enforce_metadata=False)
 
 
 def _from_keys(graph: Any, keys: list[Any], rows: Sequence[float], divisions: Any, like: Any, scorer: Scorer) -> Any:

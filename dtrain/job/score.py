@@ -111,12 +111,18 @@ async def score_in_tasks(
     return tasks, futures, lengths
 
 
-async def scorer_for_tasks(driver: Driver, scorer: Scorer) -> distributed.Future:
-    """Return the future of a function that scores a partition in any Dask task, now or later."""
+async def scorer_for_tasks(driver: Driver, scorer: Scorer, margin: Any) -> distributed.Future:
+    """Return the future of a function that scores a partition in any Dask task, now or later.
+
+    The function also takes the partition's part of `margin`, unless that is None or names a column.
+    """
+    named = {"margin": margin} if isinstance(margin, str) else {}
+    open_source = partial(partitions.tables, [] if margin is None or named else ["margin"], named)
     await admit.join_for_work(driver, driver.cluster.on_gpu)
     await driver.enter("predict", 1)
     model, on_gpu = await driver.caller.call(pack, scorer.model), driver.cluster.on_gpu
-    function = PartitionScorer(driver.terms, versions(), model, _need_bytes(model), on_gpu, _for_partitions(scorer))
+    score = partial(_for_partitions(scorer), open_source)
+    function = PartitionScorer(driver.terms, versions(), model, _need_bytes(model), on_gpu, score)
     return await supply.as_future(driver, pack(function), "dtrain-model")
 
 

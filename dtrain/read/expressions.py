@@ -19,7 +19,7 @@ from typing import Any
 
 import dask
 from dask.core import flatten
-from dask.dataframe.dask_expr._expr import DelayedsExpr, Partitions, Projection, _DelayedExpr
+from dask.dataframe.dask_expr._expr import DelayedsExpr, Partitions, Projection, _DelayedExpr, are_co_aligned
 from dask.dataframe.dask_expr._merge import HashJoinP2P, Merge
 from dask.dataframe.dask_expr._shuffle import DiskShuffle, P2PShuffle, TaskShuffle
 from dask.dataframe.dask_expr.io import FromGraph, FromPandas
@@ -45,6 +45,11 @@ def optimise_together(frames: Sequence[Any], *, on_client: bool) -> list[Any]:
             roots = [root.substitute(whole, tasks) for root in roots]
         finished.add(tasks._name)
     return [_optimise(root, on_client) for root in roots]
+
+
+def share_partitions(one: Any, other: Any) -> bool:
+    """Whether two frames are made, partition by partition, from the same one."""
+    return bool(are_co_aligned(one.expr, other.expr))
 
 
 @contextmanager

@@ -12,7 +12,6 @@ import uuid
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import distributed
@@ -25,7 +24,6 @@ from dtrain.policy import wording
 from dtrain.policy.wording import Moment
 from dtrain.report.recorder import logger
 from dtrain.version import difference
-from dtrain.worker import partitions
 from dtrain.worker.install import install
 from dtrain.worker.session import Session
 
@@ -39,15 +37,14 @@ class PartitionScorer:
     model: Blob
     need_bytes: int  # by a rank that has it loaded
     on_gpu: bool
-    score: Callable[..., Any]  # `partitions.score`, with the arguments that come before its source
+    score: Callable[..., Any]  # `partitions.score`, with the arguments that come before its session
 
-    def __call__(self, features: Any, margin: Any = None) -> Any:
+    def __call__(self, features: Any, *columns: Any) -> Any:
         worker = distributed.get_worker()
-        loop, margins = worker.loop.asyncio_loop, [] if margin is None else [margin]
+        loop = worker.loop.asyncio_loop
         scoring = asyncio.run_coroutine_threadsafe(_Scoring.enter(worker, self), loop).result()
         try:
-            rows = partial(partitions.tables, ["margin"] * len(margins), {})
-            return scoring.session.guarded(partial(self.score, rows), None, features, *margins)
+            return scoring.session.guarded(self.score, None, features, *columns)
         except ConnectionError as error:
             raise scoring.verdict or error from None
         finally:

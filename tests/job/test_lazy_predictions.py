@@ -53,6 +53,24 @@ def test_margins_go_with_their_partitions(rig, trainer):
     np.testing.assert_allclose(recut.compute(), expected, atol=1e-6)
 
 
+@pytest.mark.parametrize("origin", ["client", "workers", "both"])
+@pytest.mark.parametrize("margin", [None, "column", "name"])
+def test_scores_pair_with_their_frame_whose_index_repeats(rig, trainer, origin, margin):
+    table = X.assign(m=X.a / 2, key=y)
+    frame = dd.from_map(lambda n: table[n * 1000 : (n + 1) * 1000], range(4), meta=table[:0])
+    if origin == "client":
+        frame = dd.from_pandas(table, npartitions=4)
+    elif origin == "both":
+        frame = frame.merge(pd.DataFrame({"key": [0, 1]}), on="key")
+    frame, model = frame.reset_index(drop=True), xgboost.XGBRegressor(n_estimators=2).fit(X, y)
+    scores = trainer.predict(model, frame, base_margin={"column": frame.m, "name": "m"}.get(margin))
+    paired = frame.assign(score=scores, difference=scores - frame.a).compute(scheduler=rig.client)
+    expected = model.predict(paired[list(X)], base_margin=margin and paired.m)
+    np.testing.assert_allclose(
+        [scores.compute(), paired.score, paired.difference + paired.a], [expected] * 3, atol=1e-6
+    )
+
+
 def test_dask_computes_them_again_after_every_worker_has_been_replaced(rig, trainer):
     waiting, held = trainer.predict_proba(MODEL, LAZY), rig.client.persist(trainer.predict_proba(MODEL, LAZY) + 0)
     from_client = trainer.predict_proba(MODEL, da.from_array(X.values, (1000, 4)))
