@@ -8,7 +8,7 @@ from dtrain.errors import ClusterUnavailable, listing
 from dtrain.job.driver import Driver
 from dtrain.job.link import Link
 from dtrain.net.messages import LEFT, Share
-from dtrain.policy import wording
+from dtrain.policy import admission, wording
 from dtrain.system import gpu
 from dtrain.worker.session import Session
 
@@ -77,7 +77,7 @@ async def join_all(driver: Driver, *, paused_too: bool = False) -> list[Link]:
     for link in usable:
         if link.info.at_ceiling and (cluster.limits.memory or 0) > link.info.budget_bytes:
             driver.note(wording.memory_ceiling(link.info))
-    return sorted(usable, key=lambda link: (link.info.load, not link.info.warm, link.address))
+    return sorted(usable, key=lambda link: (admission.busyness(link.info), not link.info.warm, link.address))
 
 
 async def _connect(driver: Driver, workers: Mapping[str, str]) -> list[Link]:

@@ -26,6 +26,7 @@ from dtrain.job.placement import Placement
 from dtrain.job.reading import read_ahead
 from dtrain.job.tasks import Tasks
 from dtrain.net.messages import Share
+from dtrain.policy.admission import busyness
 from dtrain.policy.balance import Balance
 from dtrain.policy.estimate import IDLE_RANK_BYTES
 from dtrain.rank import score as in_rank
@@ -44,7 +45,7 @@ async def score_batches(
 ) -> None:
     """As `Scorer.here`, but batches go straight through the workers to their ranks."""
     links = await admit.join_for_work(driver, driver.cluster.on_gpu)
-    links = [link for link in links if link.info.load == links[0].info.load]  # the least busy
+    links = [link for link in links if busyness(link.info) == busyness(links[0].info)]  # the least busy
     links = links if rows is None else links[: max(rows // (SHAP_ROWS if scorer.is_slow else FIRST_ROWS), 1)]
     await _prepare(driver, scorer, links)
     balance, scoring = Balance(links), Pipeline[list[Scores]](min(2 * len(links), _MOST_UNDER_WAY))

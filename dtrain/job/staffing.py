@@ -11,7 +11,7 @@ from dtrain.job import admit
 from dtrain.job.driver import Driver
 from dtrain.job.link import Link
 from dtrain.job.placement import Placement
-from dtrain.policy import memory, sizing
+from dtrain.policy import admission, memory, sizing
 from dtrain.policy.teams import Team
 
 # By address, this process's fits that have chosen the worker for a rank. Fits that start together would otherwise
@@ -43,8 +43,8 @@ class Staffing:
     ) -> Sequence[Team[Link]]:
         """Return a team for each rank, and say why in the report. The fit trains on `rows` of those in `train`."""
 
-        def preference(link: Link) -> tuple[int, bool, bool]:
-            busy = max(link.info.load, _chosen[link.address])
+        def preference(link: Link) -> tuple[object, bool, bool]:
+            busy = admission.busyness(link.info, _chosen[link.address])
             return busy, link.address not in train.slots, train.id not in link.info.cached
 
         workers, only_one = sorted(self._workers, key=preference), spec.single_rank_reason(train.profile.roles)

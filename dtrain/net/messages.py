@@ -166,6 +166,7 @@ class WorkerInfo:
     history: tuple[tuple[int, int], ...]
     sample: Sample
     at_ceiling: bool = False  # the budget is the most that the worker allows any job
+    reserved_share: float = 0  # of its room, what jobs have set aside or wait for; those that only borrow count too
 
     @property
     def room_bytes(self) -> int:

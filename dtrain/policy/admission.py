@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from dtrain.net.messages import WorkerInfo
+from dtrain.policy.estimate import IDLE_RANK_BYTES
+
 _YIELD_SECONDS = 0.2
 
 
@@ -47,6 +50,23 @@ def to_admit(queue: Sequence[Claim], room_bytes: int) -> list[int]:
 def _fit_together(claims: Sequence[Claim], room_bytes: int) -> bool:
     may_share = all(claim.need_bytes is not None for claim in claims)
     return len(claims) == 1 or (may_share and sum(claim.held_bytes for claim in claims) <= room_bytes)
+
+
+def reserved_share(queue: Sequence[Claim], room_bytes: int) -> float:
+    """Return the part of the room that these jobs hold or wait for."""
+    if any(claim.need_bytes is None for claim in queue):
+        return 1.0
+    return sum(claim.held_bytes for claim in queue) / max(room_bytes, 1)
+
+
+def would_wait(worker: WorkerInfo, need_bytes: int = IDLE_RANK_BYTES) -> bool:
+    """Whether other jobs leave too little of a worker for one that needs this much."""
+    return worker.reserved_share > 0 and need_bytes > (1 - worker.reserved_share) * worker.room_bytes
+
+
+def busyness(worker: WorkerInfo, load: int = 0) -> tuple[bool, int, bool]:
+    """Order workers by how well they could serve a new job, the best first. It has at least `load` others."""
+    return would_wait(worker), max(worker.load, load), worker.reserved_share > 0
 
 
 def caps(running: Sequence[Claim], room_bytes: int) -> list[int]:

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Generic
 
+from dtrain.policy.admission import would_wait
 from dtrain.policy.balance import Balance, W
 from dtrain.policy.estimate import Load, estimate
 from dtrain.policy.teams import Team, teams_of
@@ -47,7 +48,7 @@ def forced(workers: Sequence[W], ranks: int) -> Sizing[W]:
 
 def widest(workers: Sequence[W], most_ranks: int, on_gpu: bool) -> Sizing[W]:
     """Take all the memory that a fit can use, after it has run out with less."""
-    teams = sorted(teams_of(workers, merged=not on_gpu), key=lambda team: -team.info.budget_bytes)
+    teams = sorted(_largest_first(teams_of(workers, merged=not on_gpu)), key=lambda team: -team.info.budget_bytes)
     return Sizing(teams[:most_ranks], "it ran out of memory on fewer workers")
 
 
@@ -72,18 +73,20 @@ def choose(workers: Sequence[W], work: Work, most_ranks: int) -> Sizing[W]:
         needed = _seconds(work, options[counts.index(len(chosen)) - 1]) <= enough
         return Sizing(chosen, "fewer would be short of memory" if needed else "fewer would be slower")
     # One rank gives the same model anywhere, so from here on the load may count.
-    for alone in teams_of(workers, merged=False) if len(chosen[0].members) > 1 else ():
-        if fits([alone]) and _seconds(work, [alone]) <= enough:
-            return Sizing([alone], "the fit is too small to gain from more")
+    need_bytes = estimate(work.load).peak_bytes
+    singles = [team for team in teams_of(workers, merged=False) if fits([team]) and _seconds(work, [team]) <= enough]
+    if singles and len(chosen[0].members) > 1:
+        alone = min(singles, key=lambda team: would_wait(team.info, need_bytes))
+        return Sizing([alone], "the fit is too small to gain from more")
     able = [team for team in machines if team is chosen[0] or fits([team])]
-    freest = max(able, key=lambda team: team.info.threads / (team.info.load + 1))
+    freest = min(able, key=lambda team: (would_wait(team.info, need_bytes), -team.info.threads / (team.info.load + 1)))
     if len(machines) == 1:
         return Sizing([freest], "there is one worker" if len(workers) == 1 else "the workers share one machine")
     return Sizing([freest], "more would spend on talking about as much as they save")
 
 
 def _largest_first(teams: Sequence[Team[W]]) -> list[Team[W]]:
-    return sorted(Balance(teams).shares, key=lambda team: (-team.info.threads, -team.info.budget_bytes))
+    return sorted(teams, key=lambda team: (-team.info.threads, -team.info.budget_bytes, would_wait(team.info)))
 
 
 def _budget_bytes(work: Work, team: Team[W]) -> int:

@@ -36,6 +36,7 @@ class Team(Generic[W]):
             budget_bytes=min(sum(info.budget_bytes for info in infos), host.host_bytes),
             used_bytes=host.used_bytes if host.in_client else sum(info.used_bytes for info in infos),
             load=sum(info.load for info in infos),
+            reserved_share=max(info.reserved_share for info in infos),  # a rank needs its part of each
         )
 
     def threads(self, most_a_worker: int | None) -> int:
@@ -47,7 +48,9 @@ class Team(Generic[W]):
         is_whole = peak_bytes is None or peak_bytes * _MARGIN >= room
         rooms = {member: max(member.info.room_bytes, 1) for member in self.members}
         total = room if peak_bytes is None or is_whole else peak_bytes * _MARGIN
-        parts = {member: int(total * own / sum(rooms.values())) for member, own in rooms.items()}
+        # Budgets may add up to more than the machine has. A job then sets aside more of each, so that fewer fit.
+        pooled = max(min(room, sum(rooms.values())), 1)
+        parts = {member: int(total * own / pooled) for member, own in rooms.items()}
         shares = {member: Share(None if is_whole else part) for member, part in parts.items()}
         borrowed = max(min(sum(parts.values()) - parts[self.host], room - rooms[self.host]), 0)
         return shares | {

@@ -82,6 +82,10 @@ class Reservations:
         """How many jobs have a rank here, or wait for one."""
         return sum(each.share.threads > 0 for each in self.queue if each.state is not State.RETURNING)
 
+    def reserved_share(self) -> float:
+        claims = [each.claim() for each in self.queue if each.state is not State.RETURNING]
+        return admission.reserved_share(claims, self._room_bytes())
+
     def rss_bytes(self) -> int:
         return sum(rank.rss_bytes() for rank in self.ranks)
 

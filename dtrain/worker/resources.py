@@ -92,6 +92,7 @@ class Resources:
             rank_ports=port_range("dtrain.rank-ports", dask.config.get("dtrain.rank-ports", None)),
             queue=queue,
             load=self.reservations.load,
+            reserved_share=self.reservations.reserved_share(),
             warm=bool(spares),
             cached=frozenset().union(*(rank.holds for rank in spares)),
             ranks_rss_bytes=self.reservations.rss_bytes(),

@@ -60,6 +60,7 @@ class Session:
         self._reservation: Reservation | None = None
         self._share = Share(0)
         self._rank_seconds, self._ticked_at = 0.0, self._began_at  # for how long it has held a rank, as of when
+        self._has_begun = False  # until its first call, a job with a rank here may still be queueing at other workers
         self._load_model: Blob | None = None  # the call that readies a rank to score
         self._getting_rank = asyncio.Lock()
 
@@ -90,7 +91,7 @@ class Session:
         if not self.is_open or self.terms.client is None:
             return
         now, ceiling = self.resources.clock.now(), self.resources.max_job_seconds
-        self._rank_seconds += (now - self._ticked_at) * self._is(State.GRANTED)
+        self._rank_seconds += (now - self._ticked_at) * (self._has_begun and self._is(State.GRANTED))
         self._ticked_at = now
         if now - self._channel.heard_at > (limit := self.terms.stall_timeout):
             self.fail(Failure("expired", f"nothing was heard from this client for {limit:g} s"))
@@ -202,7 +203,7 @@ class Session:
 
     async def run(self, call: Blob, shards: Sequence[str]) -> Blob:
         """Have the rank make a packed call, which may read these shards."""
-        rank = await self._rank()
+        rank, self._has_begun = await self._rank(), True
         return await rank.run(call, {key: self.resources.store[key].file.fileno() for key in shards})
 
     async def send_to_rank(self, message: Blob) -> None:

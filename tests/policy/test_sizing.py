@@ -17,8 +17,9 @@ BLANK = WorkerInfo(**dict.fromkeys(field.name for field in fields(WorkerInfo)))
 
 
 class Worker:
-    def __init__(self, name, machine, threads=2, gib=8, load=0, used_bytes=0):
+    def __init__(self, name, machine, threads=2, gib=8, load=0, used_bytes=0, reserved_share=0):
         sizes = {"threads": threads, "budget_bytes": gib * GIB, "cores": 16, "host_bytes": 64 * GIB}
+        sizes |= {"reserved_share": reserved_share}
         self.info = replace(BLANK, name=name, address=name, machine=machine, load=load, used_bytes=used_bytes, **sizes)
 
 
@@ -98,3 +99,14 @@ def test_every_job_runs_and_those_side_by_side_fit(needs, random):
         caps = admission.caps(running, 100)
         assert sum(caps) <= 100 and all(cap >= min(c.held_bytes, 100) for c, cap in zip(running, caps, strict=True))
         queue.remove(random.choice(running))
+
+
+@pytest.mark.parametrize(("rows", "rounds"), [(500, 2), (260_000, 200)])
+def test_fit_avoids_workers_on_which_it_would_wait(rows, rounds):
+    workers = [*cluster(1, 2, reserved_share=0.99), *(Worker(name, 1, load=3, reserved_share=0.5) for name in "ab")]
+    assert sizing.choose(workers, work(rows, rounds), 99).teams[0].host.info.name == "a"
+
+
+def test_merged_ranks_together_set_aside_no_more_than_their_machine_has():
+    shares = Team(cluster(1, 4, gib=64)).shares(32 * GIB, Share(0, 1))
+    assert all(share.memory_bytes > 32 * GIB for share in shares.values())
