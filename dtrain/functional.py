@@ -16,7 +16,7 @@ from dtrain.core.checkpoint import Checkpoint
 from dtrain.core.model import Model
 from dtrain.core.output import Output
 from dtrain.core.spec import FitSpec, Native
-from dtrain.errors import InputError
+from dtrain.errors import InputError, listing
 from dtrain.job import predict as scoring
 from dtrain.job.boost import Follower
 from dtrain.job.cluster import Cluster
@@ -74,6 +74,9 @@ def train(
 
     def work(cluster: Cluster | None) -> Trained:
         base = None if xgb_model is None else _as_model(xgb_model, cluster)
+        known = base.schema.columns if base and base.schema.named else dtrain.feature_names
+        for matrix in [dtrain, *(matrix for matrix, _ in evals)]:
+            _check_names(matrix, known)
         task = "rank" if dtrain.has_queries else "regress"
         # These names mean nothing among native parameters, so they are free for the arguments that they stand for.
         arguments = {
@@ -170,9 +173,20 @@ def _predict(
             return scoring.predict(cluster, model.with_missing(missing), whole, data, margin)
         if margin is not None:
             raise InputError("A matrix has its own base_margin; give it when the matrix is made.")
+        _check_names(data, model.schema.columns if model.schema.named else None)
         return scoring.predict_matrix(cluster or data.dataset.cluster, model, whole, data.dataset)
 
     return on_client(work, client, limits or (data.limits if isinstance(data, DaskDMatrix) else Limits()))
+
+
+def _check_names(matrix: DaskDMatrix, known: Sequence[str] | None) -> None:
+    """Refuse an array whose `feature_names` aren't the model's, since its columns are taken by position."""
+    given = matrix.feature_names
+    if given and known and given not in (list(known), matrix.dataset.columns):
+        raise InputError(
+            f"The matrix's feature_names are {listing(given)}, but the model's are {listing(known)}.\n"
+            "Give the same columns in the same order."
+        )
 
 
 def _as_dict(params: Any) -> dict[str, Any]:

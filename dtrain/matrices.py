@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Generator, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import dask
 import numpy as np
@@ -86,6 +86,12 @@ class DaskDMatrix:
 
     def num_row(self) -> int:
         return self.dataset.rows
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            f"A {type(self).__name__} can't be pickled or copied, since its rows belong to its own client.\n"
+            "Share it between threads, or pass the data and make the matrix where it is needed."
+        )
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: {self._dataset or 'being placed'}>"

@@ -45,6 +45,10 @@ def plain(features, label=None, **fields):
     return xgboost.DMatrix(features, label, enable_categorical=True, **fields)
 
 
+def named(client, names):
+    return dxgb.DaskDMatrix(client, NUMBERS[:9], y[:9], feature_names=list(names))
+
+
 def squared(scores, matrix):
     return scores - matrix.get_label(), np.ones(len(scores))
 
@@ -115,6 +119,8 @@ def test_matrix_is_released_when_it_is_collected(rig):
     matrix = dxgb.DaskDMatrix(rig.client, sparse.csr_matrix(np.nan_to_num(NUMBERS)), y)
     dxgb.train(rig.client, {}, matrix, 1)
     assert any("shard" in item for item in rig.held())
+    with pytest.raises(TypeError, match="can't be pickled"):
+        pickle.dumps(matrix)
     del matrix
     rig.assert_clean()
 
@@ -127,6 +133,8 @@ def test_matrix_is_released_when_it_is_collected(rig):
         (lambda c: dxgb.train(c, {}, dxgb.DaskDMatrix(c, NUMBERS[:9], y[:9], feature_names=["a"])), "4 different"),
         (lambda c: dxgb.train(c, {"max_bin": 8}, dxgb.DaskQuantileDMatrix(c, X[:9], y[:9], max_bin=4)), "max_bin"),
         (lambda c: dxgb.train(c, {}, m := dxgb.DaskDMatrix(c, X[:9], y[:9]), evals=[m]), "list of matrices"),
+        (lambda c: dxgb.train(c, {}, named(c, "abcd"), evals=[(named(c, "dcba"), "valid")]), "same order"),
+        (lambda c: dxgb.predict(c, dxgb.train(c, {}, named(c, "abcd"), 1), named(c, "dcba")), "same order"),
         (lambda c: dxgb.predict(c, 7, X), "Expected a Booster"),
         (lambda c: dxgb.DaskDMatrix(X, y), "client must be"),
     ],
