@@ -28,6 +28,9 @@ from dtrain.worker.install import install
 from dtrain.worker.session import Session
 
 _LINGER_SECONDS = 0.5  # that a session waits for the next partition, which then needn't load the model again
+# A task that waits for a rank holds one of Dask's threads, and Dask can't cancel it there. So after a while it
+# goes back to the scheduler, and its session keeps its place in the queue for a little longer in case it returns.
+_QUEUE_SECONDS, _KEEP_PLACE_SECONDS = 2.0, 3.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +47,8 @@ class PartitionScorer:
         loop = worker.loop.asyncio_loop
         scoring = asyncio.run_coroutine_threadsafe(_Scoring.enter(worker, self), loop).result()
         try:
+            if not asyncio.run_coroutine_threadsafe(scoring.gets_rank(), loop).result():
+                raise distributed.Reschedule
             return scoring.session.guarded(self.score, None, features, *columns)
         except ConnectionError as error:
             raise scoring.verdict or error from None
@@ -64,8 +69,11 @@ class _Scoring:
         self._name, self._stack, self._key = str(worker.name), ExitStack(), (worker.address, scorer.terms.id)
         self._tasks, self._closing, self._said = 0, None, set[str]()
         self._sample: Sample | None = None
+        self._reserving: asyncio.Task[None] | None = None
         terms = replace(scorer.terms, id=uuid.uuid4().hex)
         self.session: Session = self._stack.enter_context(worker_side.supervisor(worker).session(self, terms))
+        self._on_gpu = scorer.on_gpu and self.session.resources.gpu is not None
+        self._share = Share(scorer.need_bytes, worker_side.threads(worker), capped=not self._on_gpu)
 
     @classmethod
     async def enter(cls, worker: distributed.Worker, scorer: PartitionScorer) -> _Scoring:
@@ -77,13 +85,19 @@ class _Scoring:
                     "`dtrain doctor` says which."
                 )
             own = _open[worker.address, scorer.terms.id] = cls(worker, scorer)
-            threads, on_gpu = worker_side.threads(worker), scorer.on_gpu and own.session.resources.gpu is not None
-            load = pack_call("dtrain.rank.score:load", scorer.model, threads, on_gpu)
-            await own.session.prepare_to_score(load, Share(scorer.need_bytes, threads, capped=not on_gpu))
+            load = pack_call("dtrain.rank.score:load", scorer.model, own._share.threads, own._on_gpu)
+            await own.session.prepare_to_score(load, own._share)
         own._tasks += 1
         if own._closing is not None:
             own._closing.cancel()
         return own
+
+    async def gets_rank(self) -> bool:
+        """Wait for the session to have a rank, or to fail. Returns False if it is still in the queue after a while."""
+        if self._reserving is None or self._reserving.done():
+            self._reserving = self.session.start(self.session.reserve(self._share))
+        await asyncio.wait([self._reserving], timeout=_QUEUE_SECONDS)
+        return not self.session.is_queued
 
     def leave(self) -> None:
         self._tasks -= 1
@@ -92,7 +106,8 @@ class _Scoring:
             self._said.add(column)
             logger.warning("Column %r has categories that weren't seen in training; they count as missing.", column)
         if not self._tasks:
-            self._closing = asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._close)  # type: ignore[assignment]
+            seconds = _KEEP_PLACE_SECONDS if self.session.is_queued else _LINGER_SECONDS
+            self._closing = asyncio.get_running_loop().call_later(seconds, self._close)  # type: ignore[assignment]
 
     def _close(self) -> None:
         if _open.get(self._key) is self:

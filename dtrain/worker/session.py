@@ -133,6 +133,10 @@ class Session:
 
     # Measurements
 
+    @property
+    def is_queued(self) -> bool:
+        return self._is(State.WAITING)
+
     def sample(self) -> Sample:
         resources, share, reservation = self.resources, self._share, self._reservation
         borrows_a_part = bool(share.borrowed_bytes) and share.memory_bytes is not None
@@ -142,7 +146,7 @@ class Session:
             idle_seconds=resources.clock.now() - resources.activity.worked_at,
             rank=self._rank_activity(),
             gpu_bytes=resources.gpu.used_bytes() if resources.gpu else None,
-            queued=self._is(State.WAITING),
+            queued=self.is_queued,
             ahead=resources.reservations.labels_ahead(self._reservation),
             steps=self.steps,
             tasks=worker_side.running_tasks(resources.worker),

@@ -2,6 +2,7 @@
 
 import gc
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import dask.array as da
 import dask.dataframe as dd
@@ -9,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xgboost
-from harness import eventually, table
+from harness import HOG, eventually, table
 
 import dtrain
 from dtrain.job import supply
@@ -23,7 +24,8 @@ EXPECTED = MODEL.predict_proba(LAZY.compute(scheduler="sync"))
 @pytest.fixture(autouse=True)
 def _collect(rig):
     yield
-    gc.collect()
+    # A failed task's traceback holds its collection, and becomes garbage only once the client has let go of the task.
+    eventually(lambda: gc.collect() >= 0 and not rig.held())
 
 
 def test_nothing_is_computed_until_asked_and_the_graph_has_no_model(rig, trainer, tmp_path):
@@ -81,6 +83,30 @@ def test_dask_computes_them_again_after_every_worker_has_been_replaced(rig, trai
     np.testing.assert_array_equal(waiting.compute(), EXPECTED)
     np.testing.assert_array_equal(held.compute(scheduler=rig.client), EXPECTED)
     np.testing.assert_array_equal(from_client.compute(), MODEL.predict_proba(X.values))
+
+
+def test_task_that_waits_for_a_rank_can_be_cancelled_and_goes_on_when_there_is_one(rig, trainer):
+    def hold(done):
+        reached.set()
+        return go_on.wait()
+
+    def someone_queues(dask_worker):
+        return any(session.is_queued for session in dask_worker.extensions["dtrain"].sessions.values())
+
+    reached, go_on, scores = threading.Event(), threading.Event(), trainer.predict_proba(MODEL, LAZY)
+    with ThreadPoolExecutor() as pool:
+        try:
+            pool.submit(trainer.fit, dtrain.DaskXGBClassifier(**HOG), *table(), on_round=hold)
+            assert reached.wait(60)
+            unwanted = rig.client.compute(scores + 1)
+            eventually(lambda: any(rig.client.run(someone_queues).values()))
+            unwanted.cancel()
+            for address in rig.addresses().values():
+                assert rig.client.submit(abs, -1, workers=[address], pure=False).result(30) == 1
+            wanted = rig.client.compute(scores)
+        finally:
+            go_on.set()
+    np.testing.assert_array_equal(wanted.result(60), EXPECTED)
 
 
 def test_client_forgets_the_model_with_the_prediction(rig, trainer):
