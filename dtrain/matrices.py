@@ -32,7 +32,6 @@ class DaskDMatrix:
         client: Any,
         data: Any,
         label: Any = None,
-        *,
         weight: Any = None,
         base_margin: Any = None,
         missing: float | None = None,
@@ -45,6 +44,7 @@ class DaskDMatrix:
         label_upper_bound: Any = None,
         feature_weights: Any = None,
         enable_categorical: bool = True,
+        *,
         limits: Limits | None = None,
     ) -> None:
         if group is not None:
@@ -108,14 +108,14 @@ class DaskQuantileDMatrix(DaskDMatrix):
         client: Any,
         data: Any,
         label: Any = None,
-        *,
+        *fields: Any,
         max_bin: int | None = None,
         ref: DaskDMatrix | None = None,
         max_quantile_batches: int | None = None,
         **options: Any,
     ) -> None:
         self.max_bin = max_bin
-        super().__init__(client, data, label, **options)
+        super().__init__(client, data, label, *fields, **options)
 
 
 def no_client() -> ClusterUnavailable:

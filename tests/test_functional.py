@@ -115,6 +115,15 @@ def test_names_types_and_missing_of_an_array_and_training_on(client):
     np.testing.assert_allclose(scores.compute(), expected, atol=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_linear_booster_and_arguments_by_position(solo):
+    client, params = solo.client, {"booster": "gblinear", "objective": "binary:logistic"}
+    matrix = dxgb.DaskQuantileDMatrix(client, NUMBERS[:99], y[:99], WEIGHT[:99])
+    booster = dxgb.train(client, params, matrix, 2, [(matrix, "train")])["booster"]
+    expected = booster.predict(plain(NUMBERS[:99]), output_margin=True)
+    np.testing.assert_allclose(dxgb.predict(client, booster, NUMBERS[:99], True), expected, atol=1e-6)
+
+
 def test_matrix_is_released_when_it_is_collected(rig):
     matrix = dxgb.DaskDMatrix(rig.client, sparse.csr_matrix(np.nan_to_num(NUMBERS)), y)
     dxgb.train(rig.client, {}, matrix, 1)

@@ -46,10 +46,13 @@ class Model:
         learner = json.loads(booster.save_config())["learner"]
         task = task or task_of(learner["objective"]["name"])
         columns = booster.feature_names or positional_names(booster.num_features())
-        known = booster.get_categories(export_to_arrow=True)
+        is_linear = learner["gradient_booster"]["name"] == "gblinear"  # which raises if asked for categories
+        known = None if is_linear else booster.get_categories(export_to_arrow=True)
         categories = {
             name: Categories(names.cast("string").to_pylist(), str(names.type).replace("string", "str"))
-            for name, (_, names) in zip(columns, () if known.empty() else known.to_arrow(), strict=False)
+            for name, (_, names) in zip(
+                columns, () if known is None or known.empty() else known.to_arrow(), strict=False
+            )
             if names is not None and len(names)
         }
         types = dict(zip(columns, booster.feature_types or (), strict=False))
