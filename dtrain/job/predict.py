@@ -132,7 +132,7 @@ async def _as_collection(
         _check_columns(features, schema)
         score = await scorer_for_tasks(driver, scorer, margin)
         return await driver.caller.call(predictions.lazy, score, features, margin, source, scorer)
-    if await driver.caller.call(predictions.must_be_mapped, parts, features, margin):
+    if predictions.must_be_mapped(parts, features, margin):
         score = await scorer_for_tasks(driver, scorer, margin)
         return await driver.caller.call(predictions.mapped_with_parts, score, features, margin, scorer, parts)
     return await _finished(driver, scorer, parts, source.graph.divisions, features)

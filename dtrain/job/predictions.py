@@ -55,17 +55,18 @@ def finished(
 ) -> Any:
     """Return the collection of scores that this process has as `parts`, and the workers as `futures`."""
     graph = {future.key: future for future in futures}
-    return _direct(_from_keys(graph, list(graph), tuple(map(len, parts)), divisions, like, scorer), lambda: parts)
+    rows = tuple(map(len, parts)) if like is None else _rows(like, len(parts))
+    return _direct(_from_keys(graph, list(graph), rows, divisions, like, scorer), lambda: parts)
 
 
 def must_be_mapped(parts: Sequence[Any], features: Any, margin: Any) -> bool:
-    """Whether Dask would pair the wrong rows of these scores and of their frame, unless it sees one made of the other.
+    """Whether Dask would mishandle these scores beside their frame, unless it sees one made of the other.
 
-    Without divisions it pairs unrelated frames by their index alone, and labels may repeat in that.
+    Without divisions it pairs unrelated frames by shuffling them. That reorders rows, and multiplies those whose
+    labels repeat in the index.
     """
-    if len(parts) < 2 or isinstance(parts[0], np.ndarray) or not _can_map(features, margin):
-        return False
-    return not (features.known_divisions or parts[0].index.append([part.index for part in parts[1:]]).is_unique)
+    is_table = len(parts) > 1 and not isinstance(parts[0], np.ndarray)
+    return is_table and _can_map(features, margin) and not features.known_divisions
 
 
 def mapped_with_parts(
@@ -84,14 +85,20 @@ def lazy(score: distributed.Future, features: Any, margin: Any, source: Partitio
         inputs = zip(*(graph.keys[each] for each in [FEATURES, *source.columns]), strict=True)
         own = [Task((name, n), operator.call, *map(TaskRef, [score.key, *keys])) for n, keys in enumerate(inputs)]
         tasks = {**graph.tasks, score.key: score, **{task.key: task for task in own}}
-        rows = features.chunks[0] if isinstance(features, da.Array) else (np.nan,) * len(own)
-        made = _from_keys(tasks, [task.key for task in own], rows, graph.divisions, features, scorer)
+        made = _from_keys(
+            tasks, [task.key for task in own], _rows(features, len(own)), graph.divisions, features, scorer
+        )
 
     def fetch_parts() -> Sequence[Any]:
         parts = made.to_delayed()
         return tuple(dask.compute(*getattr(parts, "flat", parts), scheduler=score.client.get, direct=True))
 
     return _direct(made, fetch_parts)
+
+
+def _rows(features: Any, count: int) -> Sequence[float]:
+    """Return the chunks as the features know them. Dask won't combine an array of known size with one of unknown."""
+    return tuple(features.chunks[0]) if isinstance(features, da.Array) else (np.nan,) * count
 
 
 def _can_map(features: Any, margin: Any) -> bool:

@@ -73,6 +73,15 @@ def test_scores_pair_with_their_frame_whose_index_repeats(rig, trainer, origin, 
     )
 
 
+def test_scores_of_the_clients_rows_combine_with_their_frame_and_its_arrays(rig):
+    shuffled, booster = X.sample(frac=1, random_state=0), xgboost.train({}, xgboost.DMatrix(X.values, y), 2)
+    frame, expected = dd.from_pandas(shuffled, npartitions=4, sort=False), booster.inplace_predict(shuffled.values)
+    paired = frame.assign(score=dtrain.predict(rig.client, booster, frame))
+    np.testing.assert_array_equal(paired.compute(scheduler=rig.client).score, expected)
+    differences = dtrain.predict(rig.client, booster, frame.values) - frame.a.values
+    np.testing.assert_array_equal(differences.compute(scheduler=rig.client), expected - shuffled.a)
+
+
 def test_dask_computes_them_again_after_every_worker_has_been_replaced(rig, trainer):
     waiting, held = trainer.predict_proba(MODEL, LAZY), rig.client.persist(trainer.predict_proba(MODEL, LAZY) + 0)
     from_client = trainer.predict_proba(MODEL, da.from_array(X.values, (1000, 4)))
