@@ -25,6 +25,7 @@ _LINK_BYTES_A_SECOND = 5e8
 _HANDSHAKE_SECONDS = 0.1
 _GPU_THREADS = 100  # as how many cores a GPU counts: a guess
 _TOLERANCE, _TRIFLE_SECONDS = 1.1, 0.02
+_DETOUR, _DETOUR_SECONDS = 2, 10  # how much slower a fit may be made, so that it needn't queue
 _MEMORY_SHARE = 0.5  # of a budget; the rest is for the worker, for Dask's data and for the estimate's error
 
 
@@ -73,16 +74,21 @@ def choose(workers: Sequence[W], work: Work, most_ranks: int) -> Sizing[W]:
         needed = _seconds(work, options[counts.index(len(chosen)) - 1]) <= enough
         return Sizing(chosen, "fewer would be short of memory" if needed else "fewer would be slower")
     # One rank gives the same model anywhere, so from here on the load may count.
-    need_bytes = estimate(work.load).peak_bytes
-    singles = [team for team in teams_of(workers, merged=False) if fits([team]) and _seconds(work, [team]) <= enough]
-    if singles and len(chosen[0].members) > 1:
-        alone = min(singles, key=lambda team: would_wait(team.info, need_bytes))
-        return Sizing([alone], "the fit is too small to gain from more")
+    singles = [team for team in teams_of(workers, merged=False) if fits([team])]
     able = [team for team in machines if team is chosen[0] or fits([team])]
-    freest = min(able, key=lambda team: (would_wait(team.info, need_bytes), -team.info.threads / (team.info.load + 1)))
+    able.sort(key=lambda team: -team.info.threads / (team.info.load + 1))
+    reason = "more would spend on talking about as much as they save"
     if len(machines) == 1:
-        return Sizing([freest], "there is one worker" if len(workers) == 1 else "the workers share one machine")
-    return Sizing([freest], "more would spend on talking about as much as they save")
+        reason = "there is one worker" if len(workers) == 1 else "the workers share one machine"
+    quick = [team for team in singles if len(chosen[0].members) > 1 and _seconds(work, [team]) <= enough]
+    choices = [
+        *(Sizing([team], "the fit is too small to gain from more") for team in quick),
+        *(Sizing([team], reason) for team in able),
+        *(Sizing([team], "other jobs have set aside the memory of the rest") for team in singles),
+    ]
+    need_bytes, longest = estimate(work.load).peak_bytes, _DETOUR * enough + _DETOUR_SECONDS
+    free = (each for each in choices if not would_wait(each.teams[0].info, need_bytes))
+    return next((each for each in free if each is choices[0] or _seconds(work, each.teams) <= longest), choices[0])
 
 
 def _largest_first(teams: Sequence[Team[W]]) -> list[Team[W]]:

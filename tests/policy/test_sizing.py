@@ -110,3 +110,10 @@ def test_fit_avoids_workers_on_which_it_would_wait(rows, rounds):
 def test_merged_ranks_together_set_aside_no_more_than_their_machine_has():
     shares = Team(cluster(1, 4, gib=64)).shares(32 * GIB, Share(0, 1))
     assert all(share.memory_bytes > 32 * GIB for share in shares.values())
+
+
+@pytest.mark.parametrize("machine", [0, 1])
+@pytest.mark.parametrize(("rows", "host"), [(60_000, "slow"), (20_000_000, "fast")])
+def test_only_a_short_fit_takes_a_slower_worker_rather_than_wait(machine, rows, host):
+    workers = [Worker("fast", 0, threads=15, load=1, reserved_share=1), Worker("slow", machine, threads=1)]
+    assert sizing.choose(workers, work(rows), 1).teams[0].host.info.name == host
