@@ -16,7 +16,7 @@ from dtrain.core.checkpoint import Checkpoint
 from dtrain.core.model import Model
 from dtrain.core.output import Output
 from dtrain.core.spec import FitSpec, Native
-from dtrain.errors import InputError
+from dtrain.errors import InputError, listing
 from dtrain.job import predict as scoring
 from dtrain.job.boost import Follower
 from dtrain.job.cluster import Cluster
@@ -38,16 +38,16 @@ def train(
     params: Mapping[str, Any] | Iterable[tuple[str, Any]],
     dtrain: DaskDMatrix,
     num_boost_round: int = 10,
-    *,
     evals: Sequence[tuple[DaskDMatrix, str]] | None = None,
     obj: Callable[..., Any] | None = None,
-    maximize: bool | None = None,
     early_stopping_rounds: int | None = None,
     xgb_model: Any = None,
     verbose_eval: bool | int | None = True,
     callbacks: Sequence[Any] | None = None,
     custom_metric: Callable[..., Any] | None = None,
     coll_cfg: Any = None,
+    *,
+    maximize: bool | None = None,
     limits: Limits | None = None,
     on_round: Callable[[Round], object] | None = None,
     retries: int = 0,
@@ -74,6 +74,9 @@ def train(
 
     def work(cluster: Cluster | None) -> Trained:
         base = None if xgb_model is None else _as_model(xgb_model, cluster)
+        known = base.schema.columns if base and base.schema.named else dtrain.feature_names
+        for matrix in [dtrain, *(matrix for matrix, _ in evals)]:
+            _check_names(matrix, known)
         task = "rank" if dtrain.has_queries else "regress"
         # These names mean nothing among native parameters, so they are free for the arguments that they stand for.
         arguments = {
@@ -109,7 +112,6 @@ def predict(
     client: Any,
     model: Any,
     data: Any,
-    *,
     output_margin: bool = False,
     missing: float = np.nan,
     pred_leaf: bool = False,
@@ -119,6 +121,7 @@ def predict(
     validate_features: bool = True,
     iteration_range: tuple[int, int] = (0, 0),
     strict_shape: bool = False,
+    *,
     limits: Limits | None = None,
 ) -> Any:
     """As `xgboost.dask.predict`. `model` is a booster, a future of one, or what `train` returned."""
@@ -134,13 +137,13 @@ def inplace_predict(
     client: Any,
     model: Any,
     data: Any,
-    *,
     iteration_range: tuple[int, int] = (0, 0),
     predict_type: str = "value",
     missing: float = np.nan,
     validate_features: bool = True,
     base_margin: Any = None,
     strict_shape: bool = False,
+    *,
     limits: Limits | None = None,
 ) -> Any:
     """As `xgboost.dask.inplace_predict`. `predict_type` is "value" or "margin"."""
@@ -170,9 +173,20 @@ def _predict(
             return scoring.predict(cluster, model.with_missing(missing), whole, data, margin)
         if margin is not None:
             raise InputError("A matrix has its own base_margin; give it when the matrix is made.")
+        _check_names(data, model.schema.columns if model.schema.named else None)
         return scoring.predict_matrix(cluster or data.dataset.cluster, model, whole, data.dataset)
 
     return on_client(work, client, limits or (data.limits if isinstance(data, DaskDMatrix) else Limits()))
+
+
+def _check_names(matrix: DaskDMatrix, known: Sequence[str] | None) -> None:
+    """Refuse an array whose `feature_names` aren't the model's, since its columns are taken by position."""
+    given = matrix.feature_names
+    if given and known and given not in (list(known), matrix.dataset.columns):
+        raise InputError(
+            f"The matrix's feature_names are {listing(given)}, but the model's are {listing(known)}.\n"
+            "Give the same columns in the same order."
+        )
 
 
 def _as_dict(params: Any) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Generator, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import dask
 import numpy as np
@@ -32,7 +32,6 @@ class DaskDMatrix:
         client: Any,
         data: Any,
         label: Any = None,
-        *,
         weight: Any = None,
         base_margin: Any = None,
         missing: float | None = None,
@@ -45,6 +44,7 @@ class DaskDMatrix:
         label_upper_bound: Any = None,
         feature_weights: Any = None,
         enable_categorical: bool = True,
+        *,
         limits: Limits | None = None,
     ) -> None:
         if group is not None:
@@ -87,6 +87,12 @@ class DaskDMatrix:
     def num_row(self) -> int:
         return self.dataset.rows
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            f"A {type(self).__name__} can't be pickled or copied, since its rows belong to its own client.\n"
+            "Share it between threads, or pass the data and make the matrix where it is needed."
+        )
+
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: {self._dataset or 'being placed'}>"
 
@@ -102,14 +108,14 @@ class DaskQuantileDMatrix(DaskDMatrix):
         client: Any,
         data: Any,
         label: Any = None,
-        *,
+        *fields: Any,
         max_bin: int | None = None,
         ref: DaskDMatrix | None = None,
         max_quantile_batches: int | None = None,
         **options: Any,
     ) -> None:
         self.max_bin = max_bin
-        super().__init__(client, data, label, **options)
+        super().__init__(client, data, label, *fields, **options)
 
 
 def no_client() -> ClusterUnavailable:

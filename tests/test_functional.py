@@ -45,6 +45,10 @@ def plain(features, label=None, **fields):
     return xgboost.DMatrix(features, label, enable_categorical=True, **fields)
 
 
+def named(client, names):
+    return dxgb.DaskDMatrix(client, NUMBERS[:9], y[:9], feature_names=list(names))
+
+
 def squared(scores, matrix):
     return scores - matrix.get_label(), np.ones(len(scores))
 
@@ -111,10 +115,21 @@ def test_names_types_and_missing_of_an_array_and_training_on(client):
     np.testing.assert_allclose(scores.compute(), expected, atol=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_linear_booster_and_arguments_by_position(solo):
+    client, params = solo.client, {"booster": "gblinear", "objective": "binary:logistic"}
+    matrix = dxgb.DaskQuantileDMatrix(client, NUMBERS[:99], y[:99], WEIGHT[:99])
+    booster = dxgb.train(client, params, matrix, 2, [(matrix, "train")])["booster"]
+    expected = booster.predict(plain(NUMBERS[:99]), output_margin=True)
+    np.testing.assert_allclose(dxgb.predict(client, booster, NUMBERS[:99], True), expected, atol=1e-6)
+
+
 def test_matrix_is_released_when_it_is_collected(rig):
     matrix = dxgb.DaskDMatrix(rig.client, sparse.csr_matrix(np.nan_to_num(NUMBERS)), y)
     dxgb.train(rig.client, {}, matrix, 1)
     assert any("shard" in item for item in rig.held())
+    with pytest.raises(TypeError, match="can't be pickled"):
+        pickle.dumps(matrix)
     del matrix
     rig.assert_clean()
 
@@ -127,6 +142,8 @@ def test_matrix_is_released_when_it_is_collected(rig):
         (lambda c: dxgb.train(c, {}, dxgb.DaskDMatrix(c, NUMBERS[:9], y[:9], feature_names=["a"])), "4 different"),
         (lambda c: dxgb.train(c, {"max_bin": 8}, dxgb.DaskQuantileDMatrix(c, X[:9], y[:9], max_bin=4)), "max_bin"),
         (lambda c: dxgb.train(c, {}, m := dxgb.DaskDMatrix(c, X[:9], y[:9]), evals=[m]), "list of matrices"),
+        (lambda c: dxgb.train(c, {}, named(c, "abcd"), evals=[(named(c, "dcba"), "valid")]), "same order"),
+        (lambda c: dxgb.predict(c, dxgb.train(c, {}, named(c, "abcd"), 1), named(c, "dcba")), "same order"),
         (lambda c: dxgb.predict(c, 7, X), "Expected a Booster"),
         (lambda c: dxgb.DaskDMatrix(X, y), "client must be"),
     ],

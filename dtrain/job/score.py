@@ -26,6 +26,7 @@ from dtrain.job.placement import Placement
 from dtrain.job.reading import read_ahead
 from dtrain.job.tasks import Tasks
 from dtrain.net.messages import Share
+from dtrain.policy.admission import busyness
 from dtrain.policy.balance import Balance
 from dtrain.policy.estimate import IDLE_RANK_BYTES
 from dtrain.rank import score as in_rank
@@ -44,7 +45,7 @@ async def score_batches(
 ) -> None:
     """As `Scorer.here`, but batches go straight through the workers to their ranks."""
     links = await admit.join_for_work(driver, driver.cluster.on_gpu)
-    links = [link for link in links if link.info.load == links[0].info.load]  # the least busy
+    links = [link for link in links if busyness(link.info) == busyness(links[0].info)]  # the least busy
     links = links if rows is None else links[: max(rows // (SHAP_ROWS if scorer.is_slow else FIRST_ROWS), 1)]
     await _prepare(driver, scorer, links)
     balance, scoring = Balance(links), Pipeline[list[Scores]](min(2 * len(links), _MOST_UNDER_WAY))
@@ -111,12 +112,18 @@ async def score_in_tasks(
     return tasks, futures, lengths
 
 
-async def scorer_for_tasks(driver: Driver, scorer: Scorer) -> distributed.Future:
-    """Return the future of a function that scores a partition in any Dask task, now or later."""
+async def scorer_for_tasks(driver: Driver, scorer: Scorer, margin: Any) -> distributed.Future:
+    """Return the future of a function that scores a partition in any Dask task, now or later.
+
+    The function also takes the partition's part of `margin`, unless that is None or names a column.
+    """
+    named = {"margin": margin} if isinstance(margin, str) else {}
+    open_source = partial(partitions.tables, [] if margin is None or named else ["margin"], named)
     await admit.join_for_work(driver, driver.cluster.on_gpu)
     await driver.enter("predict", 1)
     model, on_gpu = await driver.caller.call(pack, scorer.model), driver.cluster.on_gpu
-    function = PartitionScorer(driver.terms, versions(), model, _need_bytes(model), on_gpu, _for_partitions(scorer))
+    score = partial(_for_partitions(scorer), open_source)
+    function = PartitionScorer(driver.terms, versions(), model, _need_bytes(model), on_gpu, score)
     return await supply.as_future(driver, pack(function), "dtrain-model")
 
 
