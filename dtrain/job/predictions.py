@@ -6,6 +6,7 @@ As in xgboost.dask, one column for a frame is a series with its index, several a
 
 from __future__ import annotations
 
+import copy
 import operator
 import uuid
 from collections.abc import Callable, Sequence
@@ -54,7 +55,9 @@ def finished(
     parts: Sequence[Any], futures: Sequence[distributed.Future], divisions: Any, like: Any, scorer: Scorer
 ) -> Any:
     """Return the collection of scores that this process has as `parts`, and the workers as `futures`."""
-    graph = {future.key: future for future in futures}
+    # As a task's argument, a future lasts as long as any graph that is made from this one.
+    name = f"dtrain-prediction-{uuid.uuid4().hex}"
+    graph = {(name, number): Task((name, number), copy.copy, future) for number, future in enumerate(futures)}
     rows = tuple(map(len, parts)) if like is None else _rows(like, len(parts))
     return _direct(_from_keys(graph, list(graph), rows, divisions, like, scorer), lambda: parts)
 

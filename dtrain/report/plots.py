@@ -109,11 +109,13 @@ def _series(report: FitFacts, *processes: str) -> tuple[list[float], list[float]
 def _worker_memory(report: FitFacts, axes: Axes) -> None:
     names = _workers(report)
     for name in names[:_MOST_WORKERS]:
-        (line,) = axes.plot(*_series(report, f"worker {name}", f"rank {name}"), label=f"worker {name} + rank")
+        (line,) = axes.plot(*_series(report, f"worker {name}", f"rank {name}"), label=f"worker {name}")
         axes.plot(*_series(report, f"worker {name}"), color=line.get_color(), linewidth=0.7)
     for name in names[_MOST_WORKERS:]:
         axes.plot(*_series(report, f"worker {name}", f"rank {name}"), color="silver", linewidth=0.7, zorder=1)
-    _annotate_memory(report, axes, "Workers (thin: without the rank)", {each.budget_bytes for each in report.workers})
+    _annotate_memory(
+        report, axes, "Workers with their ranks (thin: without)", {each.budget_bytes for each in report.workers}
+    )
 
 
 def _other_memory(report: FitFacts, axes: Axes) -> None:

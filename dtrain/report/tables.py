@@ -101,7 +101,7 @@ def workers(report: FitFacts) -> Table:
     peaks = report.peak_rss_bytes
     return [["Worker", "Address", "Rows", "Threads", "Budget", "Worker's peak", "Rank's peak", "Estimated"]] + [
         [
-            each.name + f", merged with {listing(each.merged_with)}" * bool(each.merged_with),
+            each.name + f" +{len(each.merged_with)} merged" * bool(each.merged_with),
             *(each.address, f"{each.rows:,}", str(each.threads), mib(each.budget_bytes)),
             *(mib(peaks.get(f"{kind} {each.name}", 0)) for kind in ("worker", "rank")),
             mib(each.estimate_bytes),

@@ -152,3 +152,14 @@ def test_rank_that_dies_or_freezes_fails_the_task_and_not_the_worker(rig, frozen
     for rank in (rank for name in rig.names for rank in rig.ranks(name)):
         rank.kill()
     assert [rig.process(name).pid for name in rig.names] == pids
+
+
+@pytest.mark.parametrize("method", ["predict", "predict_proba"])
+def test_scores_of_the_clients_rows_outlive_their_own_collection(rig, trainer, method):
+    scores = getattr(trainer, method)(MODEL, dd.from_pandas(X, npartitions=3))
+    parts = list(np.ravel(scores.to_delayed()))
+    del scores
+    gc.collect()
+    rig.client.run_on_scheduler(bool)
+    found = np.concatenate(rig.client.gather(rig.client.compute(parts)))
+    np.testing.assert_array_equal(found, getattr(MODEL, method)(X.values))

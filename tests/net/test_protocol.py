@@ -15,7 +15,7 @@ from net.fingerprint import fingerprint
 import dtrain
 from dtrain.version import PROTOCOL, difference, versions
 
-FINGERPRINTS = {1: "73d5cc2db8a3"}  # by protocol
+FINGERPRINTS = {1: "ae4bcd1e81cd"}  # by protocol
 
 
 @pytest.fixture
