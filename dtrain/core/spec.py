@@ -180,6 +180,13 @@ class FitSpec:
         return hist and not self.is_linear
 
     @property
+    def resumes_exactly(self) -> bool:
+        """Whether a checkpoint goes on to the undisturbed model. Before XGBoost 3.5 it lacks the random state."""
+        samples = any(name.startswith(("subsample", "colsample")) and float(v) < 1 for name, v in self.params.items())
+        is_random = samples or self.task == "rank" or self._setting("booster") in ("dart", "gblinear")
+        return not (OLD_XGBOOST and is_random)
+
+    @property
     def is_linear(self) -> bool:
         return bool(self._setting("booster") == "gblinear")
 

@@ -112,7 +112,7 @@ def prepare(
 
 class _Fit:
     def __init__(self, spec: FitSpec, data: Data, evals: Sequence[Data], boosting: Boosting) -> None:
-        self.boosting = boosting
+        self.boosting, self._first_checkpoint = boosting, boosting.checkpoint
         self.offered_columns: Sequence[str] = ()  # the caller's, once the rows are placed
         self._spec, self._data, self._evals = spec, data, evals
         self._staffing, self._losses = Staffing(), 0
@@ -132,6 +132,8 @@ class _Fit:
             self.release_rows()
         elif isinstance(error, OutOfMemory) and (more := self._staffing.find_more_memory()):
             change = f", with {more}"
+            if not self._spec.resumes_exactly:  # or its neighbours would have changed its model
+                self.boosting.checkpoint = self._first_checkpoint
         else:
             return False
         rounds, cause = self.boosting.checkpoint.rounds if self.boosting.checkpoint else 0, str(error).split("\n")[0]
