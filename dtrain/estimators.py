@@ -57,7 +57,7 @@ _EVALUATION_ARGUMENTS = itemgetter("eval_set", "sample_weight_eval_set", "base_m
 
 
 class Estimator(_Base):
-    """What the three estimators share. Set `limits` on one, or on this class, to change its guards."""
+    """What the estimators share. Set `limits` on one, or on this class, to change its guards."""
 
     task: ClassVar[Task]
     limits: Limits = Limits()
@@ -151,7 +151,7 @@ class Estimator(_Base):
         base_margin: Any = None,
         iteration_range: Any = None,
     ) -> Any:
-        """Predict at once, on the current Dask client or, with none, in this process."""
+        """Predict on the current Dask client or, with none, in this process."""
         return self.predict_as(
             "margin" if output_margin else "value", X, validate_features, base_margin, iteration_range
         )

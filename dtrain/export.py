@@ -77,7 +77,6 @@ def shap_frame(model: Model, values: Any, features: Any) -> Any:
         return named(values, features.index if is_pandas(features) else None)
     from dask.dataframe import from_graph
 
-    # Dask's own `from_dask_array` and `to_delayed` let go of the futures that the array is made from.
     parts = enumerate(flatten(values.__dask_keys__()))
     tasks = [Task((f"named-{values.name}", number), named, TaskRef(key)) for number, key in parts]
     graph, meta = {**values.dask, **{task.key: task for task in tasks}}, named(np.empty(0, values.dtype))
