@@ -386,6 +386,7 @@ def test_client_signalled(rig, phase, number):
 def test_client_suspended(rig):
     with client_process(rig, "boosting", STALL) as process:
         process.send_signal(signal.SIGSTOP)
+        eventually(lambda: not [item for item in rig.held() if item == "turn" or item.startswith("dtrain-shard")])
         assert_next_fit_works(rig)
         process.send_signal(signal.SIGCONT)
         assert "gave up on this client" in process.stdout.readline()

@@ -156,6 +156,7 @@ def test_named_dataset_that_has_lost_a_worker(rig, trainer):
     trainer.drop_dataset("frail")
 
 
+@pytest.mark.long
 def test_matrix_too_large_for_memory_goes_to_disk_and_leaves_no_file(new_rig, solo):
     rig = new_rig()
     rng = np.random.default_rng(0)

@@ -24,6 +24,7 @@ def test_planted_leak_is_named(new_rig, process):
     assert [each.rss_bytes for each in caught.value.report.growth if each.leaks] == [pytest.approx(1 << 20, rel=0.2)]
 
 
+@pytest.mark.long
 def test_chaos_on_its_own_cluster(tmp_path):
     done = cli(
         "soak",

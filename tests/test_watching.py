@@ -23,6 +23,7 @@ def metrics(port):
     return {" ".join([each.name, *each.labels.values()]): each.value for each in samples}
 
 
+@pytest.mark.long
 def test_ceilings_dashboard_and_the_schedulers_metrics(tmp_path):
     with Launcher(tmp_path / "scheduler.json") as launcher:
         for bad, cause in [("--max-job-time", "max-job-time is 'x'"), ("--dashboard-address", "a host and a port")]:

@@ -11,7 +11,6 @@ import click
 from dtrain.cli import options as shared
 from dtrain.cli import reporting
 from dtrain.errors import ClusterUnavailable, InputError
-from dtrain.limits import seconds
 
 if TYPE_CHECKING:
     from dtrain.report.terminal import Terminal
@@ -43,6 +42,7 @@ def tune(**options: Any) -> None:
     from dtrain.cli.plan import planned
     from dtrain.core.spec import FitSpec
     from dtrain.job.search import Plan, search
+    from dtrain.limits import seconds
     from dtrain.report import tables
     from dtrain.report.records import SearchReport
 

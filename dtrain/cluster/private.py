@@ -7,6 +7,7 @@ import atexit
 import logging
 import tempfile
 import threading
+from collections import deque
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -89,6 +90,9 @@ def _embedded(stack: ExitStack, workers: int) -> Client:
     with _starting:
         cluster = SpecCluster({n: {"cls": _Worker, "options": options} for n in range(workers)}, {"cls": scheduler})
         own.callback(cluster.close)
+        # Within one process tasks aren't pickled, so Dask's log of messages would keep the futures in them alive.
+        for stream in cluster.scheduler.stream_comms.values():
+            stream.recent_message_log = deque(maxlen=0)
         client = Client(cluster.scheduler_address, set_as_default=False)
         connect.close_with(own, client)
 

@@ -73,7 +73,8 @@ async def _keep_supplying(cluster: Cluster, client: tuple[int, str]) -> None:
 
 
 async def _states(cluster: Cluster, keys: list[str]) -> dict[str, Any]:
-    with suppress(OSError):
+    with suppress(OSError, RuntimeError):  # the scheduler is silent, or the client's loop has closed
         if keys:
-            return await asyncio.wrap_future(cluster.on_client_loop(partial(client_side.states, cluster.client, keys)))
+            asked = cluster.on_client_loop(partial(client_side.states, cluster.client, keys))
+            return await asyncio.wait_for(asyncio.wrap_future(asked), cluster.limits.stall_timeout)
     return {}

@@ -94,6 +94,7 @@ class Session:
         self._rank_seconds += (now - self._ticked_at) * (self._has_begun and self._is(State.GRANTED))
         self._ticked_at = now
         if now - self._channel.heard_at > (limit := self.terms.stall_timeout):
+            self.resources.store.revoke(self)  # a suspended client can't end its own leases on this job's rows
             self.fail(Failure("expired", f"nothing was heard from this client for {limit:g} s"))
         elif self._rank_seconds > ceiling:
             self.fail(Failure("overtime", f"it allows a job {ceiling:g} s, not counting the queue"))

@@ -19,6 +19,7 @@ HOLD_SECONDS = 600  # that placed data keeps its worker from being retired, afte
 class _Entry:
     shard: Shard
     used_at: float
+    maker: Hashable | None  # the holder that created it, until that one releases it
     leases: dict[Hashable, bool] = field(default_factory=dict)  # by holder, whether it is using the rows
     named: Named | None = None
     placement: Blob | None = None  # of a named dataset, for the next client
@@ -39,7 +40,7 @@ class Store:
         return sum(entry.shard.size for entry in self._entries.values())
 
     def create(self, key: str, holder: Hashable, file: FileIO | None = None) -> None:
-        self._entries[key] = _Entry(self._new_shard(file), self._clock.now(), {holder: True})
+        self._entries[key] = _Entry(self._new_shard(file), self._clock.now(), holder, {holder: True})
 
     def lease(self, key: str, holder: Hashable, *, in_use: bool) -> bool:
         """Keep a shard until `holder` releases it. Returns False if it isn't here."""
@@ -54,7 +55,14 @@ class Store:
             if key in (None, name):
                 self._note_use(entry)
                 entry.leases.pop(holder, None)
+                entry.maker = None if entry.maker == holder else entry.maker
         self.sweep()
+
+    def revoke(self, maker: Hashable) -> None:
+        """End every lease on the shards that `maker` has created and still holds."""
+        for entry in self._entries.values():
+            if entry.maker == maker:
+                entry.leases.clear()
 
     def publish(self, named: Named, placement: Blob) -> None:
         entry = self._entries[named.id]

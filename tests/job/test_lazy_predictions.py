@@ -1,6 +1,7 @@
 """Predictions on collections that the workers read or hold are ordinary tasks."""
 
 import gc
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -118,10 +119,13 @@ def test_task_that_waits_for_a_rank_can_be_cancelled_and_goes_on_when_there_is_o
     np.testing.assert_array_equal(wanted.result(60), EXPECTED)
 
 
-def test_client_forgets_the_model_with_the_prediction(rig, trainer):
+@pytest.mark.parametrize("where", ["trainer", "solo"])
+def test_client_forgets_the_model_with_the_prediction(request, where):
+    trainer = request.getfixturevalue(where)
     trainer.predict(MODEL, LAZY).compute()
-    gc.collect()
-    eventually(lambda: not any(supply._kept.values()))
+    trainer.predict(MODEL, trainer.client.persist(dd.from_pandas(X, npartitions=2))).compute()
+    own = supply._kept[os.getpid(), trainer.client.id]
+    eventually(lambda: gc.collect() >= 0 and not own)
 
 
 def test_wrong_columns_are_refused_at_once_and_wrong_cells_when_computed(trainer):
