@@ -23,7 +23,7 @@ test-docs: $(VENV)/test.installed $(VENV)/demo.installed $(VENV)/docs.installed
 	$(BIN)/pytest tests/docs
 
 test-long: $(VENV)/test.installed
-	$(BIN)/pytest -m long
+	$(BIN)/pytest -m long $(ARGS)
 
 # Needs root, iproute2 and nftables.
 test-hosts: $(VENV)/test.installed

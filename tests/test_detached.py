@@ -16,6 +16,8 @@ from harness import cli, eventually, table
 import dtrain
 from dtrain import DaskXGBClassifier
 
+pytestmark = pytest.mark.long
+
 X, y = table()
 X_valid, y_valid = table(2000, seed=1)
 
@@ -196,7 +198,6 @@ def test_a_result_that_is_too_large_to_keep_says_so(new_rig):
             job.result()
 
 
-@pytest.mark.long
 def test_detach_and_wait_on_a_tls_cluster(tmp_path):
     def run(*arguments, code=0):
         done = cli(*arguments, cwd=tmp_path)

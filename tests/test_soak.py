@@ -10,6 +10,8 @@ from harness import cli
 import dtrain
 from dtrain.policy.leak import trend
 
+pytestmark = pytest.mark.long
+
 
 def leak():
     sys.ballast = [*getattr(sys, "ballast", []), b"x" * (1 << 20)]
@@ -24,7 +26,6 @@ def test_planted_leak_is_named(new_rig, process):
     assert [each.rss_bytes for each in caught.value.report.growth if each.leaks] == [pytest.approx(1 << 20, rel=0.2)]
 
 
-@pytest.mark.long
 def test_chaos_on_its_own_cluster(tmp_path):
     done = cli(
         "soak",
@@ -45,7 +46,6 @@ def test_chaos_on_its_own_cluster(tmp_path):
     assert "| scheduler |" in (tmp_path / "summary.md").read_text()
 
 
-@pytest.mark.long
 @pytest.mark.timeout(300)
 def test_four_clients_under_every_fault_of_a_job(tmp_path):
     report = dtrain.soak(clients=4, chaos=True, iterations=5, rows=20_000)
@@ -87,7 +87,6 @@ for _ in range(200):
 """
 
 
-@pytest.mark.long
 @pytest.mark.timeout(900)
 def test_200_fits_with_no_client_leave_the_process_level():
     done = subprocess.run([sys.executable, "-c", NO_CLIENT], capture_output=True, text=True, check=True)

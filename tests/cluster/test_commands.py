@@ -19,6 +19,8 @@ from dtrain.cluster.doctor import examine
 from dtrain.cluster.launch import Launcher
 from dtrain.cluster.status import status
 
+pytestmark = pytest.mark.long
+
 X, y = table()
 
 

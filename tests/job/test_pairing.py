@@ -75,6 +75,7 @@ def assert_learnt(model):
 @pytest.mark.parametrize(
     ("step", "form"), [(s, f) for s in STEPS for f in FORMS if not ("array" in f and ("sort" in s or "index" in s))]
 )
+@pytest.mark.long
 def test_rows_keep_their_labels(frame, step, form):
     X, y = FORMS[form](STEPS[step](frame))
     model = exact().fit(X, y)

@@ -19,6 +19,8 @@ from dtrain.job import threads
 from dtrain.net import dial, route, tunnel
 from dtrain.policy.reach import RELAYED
 
+pytestmark = pytest.mark.long
+
 X, y = table()
 EXPECTED = xgboost.XGBClassifier(n_estimators=2).fit(X, y).predict_proba(X)
 
